@@ -1,0 +1,163 @@
+"""rollout.py: let the model work on problems, running its code as it goes.
+
+An episode is one growing list of token ids with two authors:
+
+    tokens   prompt | call    | tool output | answer
+    mask     0 0 0  | 1 1 1 1 | 0 0 0       | 1 1
+
+Only the model's tokens are trained on. Training on tool output would teach it to make results up.
+Ids are appended and never rebuilt from text: encoding decoded text can split a word differently,
+and the model would be trained on tokens that it did not sample.
+
+Episodes do not wait for each other. While one runs its code, the others go on generating.
+
+Imports: chat.py for the call format; sampler.py to generate; sandbox.py to run code.
+"""
+
+import random
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tqdm import tqdm
+
+from chat import Call, Chat
+from sampler import Completion, Request, Sampler
+from sandbox import Result, Sandbox
+
+Stop = Literal[
+    "answer",  # the model ended its reply with a boxed answer
+    "no_answer",  # it ended its reply with neither a call nor a box
+    "calls",  # it made a call after its last allowed one
+    "length",  # the token budget ran out
+    "unknown_token",  # it sampled an id that the tokenizer lacks (output layers are often padded)
+]
+
+
+@dataclass(frozen=True)
+class Agent:
+    """All that an episode needs: a model, a tool and a budget."""
+
+    chat: Chat
+    sampler: Sampler
+    sandbox: Sandbox
+    max_tokens: int  # for the whole response, tool output included
+    max_calls: int
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    prose: str  # what the model wrote before the call
+    code: str
+    output: str
+    ok: bool
+
+
+@dataclass
+class Episode:
+    tokens: list[int] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)  # 1 where the model wrote the token
+    logprobs: list[float] = field(default_factory=list)  # the sampler's; 0 where the mask is 0
+    prompt_length: int = 0
+    calls: list[ToolCall] = field(default_factory=list)
+    reply: str = ""  # what the model wrote after the last tool output; this is what gets graded
+    stop: Stop | None = None
+
+    @property
+    def response_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def _append(self, tokens: list[int], logprobs: list[float] | None = None) -> None:
+        """Tokens that come with log-probs are the model's own."""
+        self.tokens += tokens
+        self.mask += [int(logprobs is not None)] * len(tokens)
+        self.logprobs += logprobs or [0.0] * len(tokens)
+
+
+def rollout(
+    agent: Agent,
+    questions: Sequence[str],
+    *,
+    seed: int | str,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    progress: str | None = None,
+) -> list[Episode]:
+    """One episode for each question, in order. `progress` is the title of a progress bar."""
+    chat, sampler = agent.chat, agent.sampler
+    episodes = [Episode() for _ in questions]
+    running_code: dict[Future[Result], tuple[int, Call]] = {}
+    bar = tqdm(desc=progress, total=len(episodes), leave=False, disable=progress is None)
+
+    def go_on(index: int) -> None:
+        """Ask the model for more, unless the episode is over."""
+        episode = episodes[index]
+        room = agent.max_tokens - episode.response_length
+        if episode.stop is None and room == 0:
+            episode.stop = "length"
+        if episode.stop is not None:
+            bar.update()
+            return
+        turn_seed = random.Random(f"{seed} {index} {len(episode.tokens)}").getrandbits(63)
+        stops = chat.stop_ids, chat.stop_strings
+        sampler.add(Request(index, episode.tokens, room, temperature, top_p, *stops, turn_seed))
+
+    for index, (episode, question) in enumerate(zip(episodes, questions, strict=True)):
+        episode._append(chat.prompt(question))
+        episode.prompt_length = len(episode.tokens)
+        go_on(index)
+
+    with bar:
+        while sampler.busy() or running_code:
+            for completion in sampler.step():
+                if call := _take_turn(agent, episodes[completion.id], completion):
+                    running_code[_start(agent.sandbox, call)] = (completion.id, call)
+                else:
+                    go_on(completion.id)
+            # Wait for the tool only when there is nothing to generate.
+            done, _ = wait(running_code, 0 if sampler.busy() else None, FIRST_COMPLETED)
+            for future in done:
+                index, call = running_code.pop(future)
+                _take_output(agent, episodes[index], call, future.result())
+                go_on(index)
+    return episodes
+
+
+def _take_turn(agent: Agent, episode: Episode, completion: Completion) -> Call | None:
+    """Append what the model wrote. Return its call, if it made one that may run."""
+    chat = agent.chat
+    episode._append(completion.tokens, completion.logprobs)
+    if max(completion.tokens) >= len(chat.tokenizer):
+        episode.stop = "unknown_token"
+        return None
+    ended_turn = completion.finish == "stop_id"
+    episode.reply += chat.decode(completion.tokens[:-1] if ended_turn else completion.tokens)
+    if completion.finish == "length":  # a call that the limit cut short must not run
+        episode.stop = "length"
+        return None
+    call = chat.find_call(episode.reply) if chat.ends_with_call(ended_turn) else None
+    if call and len(episode.calls) < agent.max_calls:
+        return call
+    if call:
+        episode.stop = "calls"
+    elif ended_turn:
+        episode.stop = "answer" if "\\boxed" in episode.reply else "no_answer"
+    return None  # with no stop set, a fence that was no call has closed, and the turn goes on
+
+
+def _start(sandbox: Sandbox, call: Call) -> Future[Result]:
+    if call.error is None:
+        return sandbox.submit(call.code)
+    refusal: Future[Result] = Future()  # a malformed call is answered like code that failed
+    refusal.set_result(Result(stdout="", stderr=call.error, ok=False, timed_out=False))
+    return refusal
+
+
+def _take_output(agent: Agent, episode: Episode, call: Call, result: Result) -> None:
+    """Append the tool's output, errors included, as far as the budget allows."""
+    output = (result.stdout + result.stderr).rstrip()
+    episode.calls.append(ToolCall(call.prose, call.code, output, result.ok))
+    episode.reply = ""
+    room = agent.max_tokens - episode.response_length
+    episode._append(agent.chat.tool_reply(output)[:room])

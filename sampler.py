@@ -1,0 +1,280 @@
+"""sampler.py: tokens in, tokens and their log-probs out.
+
+A sampler is an engine that the caller drives: `add` requests at any time, call `step` to move all
+of them on by a token and collect those that finished, and `load_weights` after an update. So an
+episode whose tool call is back joins the running batch at once.
+
+`TransformersSampler` keeps one cache for all requests, with a slot for each distinct prefix:
+
+    request 1:  A B C D        slots   0:A  1:B  2:C  3:D  4:E
+    request 2:  A B C E        request 1 attends to slots 0 1 2 3, request 2 to 0 1 2 4
+
+A step is one forward pass over the tokens that have no slot yet. Nothing is padded, a group's
+prompt is computed once, and an episode that comes back from the tool finds its earlier turns.
+
+Imports: torch and transformers.
+"""
+
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+
+_NEW_TOKENS_PER_STEP = 256  # past this no request is admitted, which bounds the attention mask
+_REQUESTS_PER_BLOCK = 8  # how many attend together
+_SPARE_SLOTS = 8192  # finished requests keep their slots for a next turn, up to about this many
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int  # unique among the unfinished requests; lower ids are served first
+    tokens: list[int]
+    max_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    stop_ids: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Completion:
+    id: int
+    tokens: list[int]  # includes the stop id, or the whole token that completed a stop string
+    logprobs: list[float]  # under the distribution that was sampled: after temperature and top-p
+    finish: Literal["stop_id", "stop_string", "length"]
+
+
+class Sampler(Protocol):
+    def add(self, request: Request) -> None:
+        """Queue a request."""
+
+    def step(self) -> list[Completion]:
+        """Do a token's worth of work, and return the requests that finished."""
+
+    def busy(self) -> bool:
+        """Is any request unfinished?"""
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Sample from these weights from now on. Every parameter must be given."""
+
+
+@dataclass
+class _Job:
+    request: Request
+    tokens: list[int]  # the prompt, then what was sampled
+    rng: random.Random
+    logprobs: list[float] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # where each token is in the cache
+
+
+class _PrefixCache:
+    """Keys and values by slot, and the attention of one forward pass over them."""
+
+    def __init__(self) -> None:
+        self.slot_of: dict[tuple[int, int], int] = {}  # (slot of the token before, token) -> slot
+        self.todo: dict[int, tuple[int, list[int]]] = {}  # slot -> (token, the slots it sees)
+        self._layers: dict[int, Tensor] = {}  # (slots, 2 for key and value, kv heads, head size)
+        self._masks: dict[int | None, list[tuple[Tensor, Tensor]]] = {}  # by sliding window
+
+    def start_pass(self) -> None:
+        self.todo, self._masks = {}, {}
+
+    def place(self, job: _Job) -> None:
+        """Give each of the job's tokens a slot, and note those that this pass must compute."""
+        for token in job.tokens[len(job.slots) :]:
+            prefix = (job.slots[-1] if job.slots else -1, token)
+            is_new = prefix not in self.slot_of
+            job.slots.append(self.slot_of.setdefault(prefix, len(self.slot_of)))
+            if is_new or len(job.slots) == len(job.tokens):  # the last token yields the logits
+                self.todo[job.slots[-1]] = (token, job.slots.copy())
+
+    def attend(
+        self, layer: int, query: Tensor, key_value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """query (T, heads, D) and key_value (T, 2, kv heads, D) are those of the T `todo` slots."""
+        stored = self._layers.get(layer, key_value[:0])
+        if len(stored) < len(self.slot_of):
+            room = key_value.new_empty(len(self.slot_of), *key_value.shape[1:])
+            stored = self._layers[layer] = torch.cat([stored, room])
+        stored[list(self.todo)] = key_value
+        if window not in self._masks:
+            self._masks[window] = self._block_masks(window, query.device)
+        attended, blocks = [], self._masks[window]
+        for rows, (slots, mask) in zip(
+            query.split([len(m) for _, m in blocks]), blocks, strict=True
+        ):
+            keys, values = stored.index_select(0, slots).permute(1, 2, 0, 3)[:, None]
+            block = scaled_dot_product_attention(
+                rows.transpose(0, 1)[None], keys, values, mask, scale=scale, enable_gqa=True
+            )
+            attended.append(block[0].transpose(0, 1))
+        return torch.cat(attended)
+
+    def _block_masks(self, window: int | None, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+        """For each block of `todo`: the S slots that it sees, and who sees which, as (rows, S).
+
+        One mask over all slots would do, but most of it would be other requests' tokens.
+        """
+        blocks: list[list[list[int]]] = [[]]
+        requests, previous = 0, None
+        for _, seen in self.todo.values():
+            if seen[-2:-1] != [previous]:  # this token does not continue the one before it
+                requests += 1
+                if requests % _REQUESTS_PER_BLOCK == 0:
+                    blocks.append([])
+            blocks[-1].append(seen[-window:] if window else seen)
+            previous = seen[-1]
+        masks = []
+        for block in blocks:
+            slots, columns = torch.tensor(list(chain(*block))).unique(return_inverse=True)
+            rows = torch.repeat_interleave(torch.tensor([len(seen) for seen in block]))
+            mask = torch.zeros(len(block), len(slots), dtype=torch.bool)
+            mask[rows, columns] = True
+            masks.append((slots.to(device), mask.to(device)))
+        return masks
+
+
+def _cached_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """transformers calls this in place of a layer's attention, with tensors (1, heads, T, D)."""
+    attended = options["prefix_cache"].attend(
+        module.layer_idx,
+        query[0].transpose(0, 1),
+        torch.cat([key, value]).permute(2, 0, 1, 3),
+        options["scaling"],
+        options.get("sliding_window"),
+    )
+    return attended[None], None
+
+
+class TransformersSampler:
+    """A `Sampler` with its own copy of the model. The model's generation config plays no part."""
+
+    def __init__(
+        self,
+        model: str,
+        dtype: torch.dtype = torch.float32,
+        device: str = "cpu",
+        batch_size: int = 48,
+    ) -> None:
+        AttentionInterface.register("prefix_cache", _cached_attention)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model)
+        self._model: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        layers = set(getattr(self._model.config, "layer_types", None) or ())
+        plain_attention = layers <= {"full_attention", "sliding_attention"}
+        if not (plain_attention and self._model.is_backend_compatible()):
+            raise ValueError(
+                f"{model} has layers that the sampler cannot cache. Use a model with plain "
+                "attention, such as SmolLM2, Llama, Qwen2.5 or Qwen3."
+            )
+        self._model.set_attn_implementation("prefix_cache")
+        self._model.to(device).eval()
+        self._batch_size = batch_size
+        self._waiting: dict[int, _Job] = {}
+        self._running: list[_Job] = []
+        self._cache = _PrefixCache()
+
+    def add(self, request: Request) -> None:
+        self._waiting[request.id] = _Job(request, list(request.tokens), random.Random(request.seed))
+
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    @torch.inference_mode()
+    def step(self) -> list[Completion]:
+        if not self.busy():
+            return []
+        self._schedule()
+        todo, device = self._cache.todo, self._model.device
+        row_of = {slot: row for row, slot in enumerate(todo)}
+        logits = self._model(
+            input_ids=torch.tensor([[token for token, _ in todo.values()]], device=device),
+            position_ids=torch.tensor(
+                [[len(seen) - 1 for _, seen in todo.values()]], device=device
+            ),
+            logits_to_keep=torch.tensor(
+                [row_of[j.slots[-1]] for j in self._running], device=device
+            ),
+            use_cache=False,
+            prefix_cache=self._cache,
+        ).logits[0]  # (running, vocabulary)
+
+        finished, still_running = [], []
+        for job, job_logits in zip(self._running, logits, strict=True):
+            token, logprob = _draw(job_logits, job.request, job.rng.random())
+            job.tokens.append(token)
+            job.logprobs.append(logprob)
+            if completion := self._completion(job):
+                finished.append(completion)
+            else:
+                still_running.append(job)
+        self._running = still_running
+        return finished
+
+    @torch.no_grad()
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        missing = {name for name, _ in self._model.named_parameters()}
+        for name, tensor in weights:
+            parameters[name].copy_(tensor)
+            missing.discard(name)
+        self._clear_cache()  # it was computed with the old weights
+        if missing:
+            raise ValueError(f"{len(missing)} tensors did not arrive, such as {min(missing)}")
+
+    def _clear_cache(self) -> None:
+        """Forget every slot. Running jobs queue again, to have their tokens computed anew."""
+        self._cache = _PrefixCache()
+        for job in self._running:
+            job.slots = []
+            self._waiting[job.request.id] = job
+        self._running = []
+
+    def _schedule(self) -> None:
+        """Choose this step's jobs and tokens."""
+        in_use = sum(len(job.tokens) for job in self._running)
+        if len(self._cache.slot_of) > 2 * in_use + _SPARE_SLOTS:
+            self._clear_cache()
+        self._cache.start_pass()
+        self._running.sort(key=lambda job: job.request.id)  # neighbours tend to share a prompt
+        for job in self._running:
+            self._cache.place(job)
+        while self._waiting and len(self._running) < self._batch_size:
+            self._running.append(self._waiting.pop(min(self._waiting)))
+            self._cache.place(self._running[-1])
+            if len(self._cache.todo) >= _NEW_TOKENS_PER_STEP:
+                break
+
+    def _completion(self, job: _Job) -> Completion | None:
+        request, sampled = job.request, job.tokens[len(job.request.tokens) :]
+        if sampled[-1] in request.stop_ids:
+            return Completion(request.id, sampled, job.logprobs, "stop_id")
+        for stop in request.stop_strings:
+            # A token is a byte or more, so this many tokens hold the whole string.
+            if stop in self._tokenizer.decode(sampled[-len(stop.encode()) - 1 :]):
+                return Completion(request.id, sampled, job.logprobs, "stop_string")
+        if len(sampled) >= request.max_tokens:
+            return Completion(request.id, sampled, job.logprobs, "length")
+        return None
+
+
+def _draw(logits: Tensor, request: Request, uniform: float) -> tuple[int, float]:
+    """The token at which the cumulative probability passes `uniform`, and its log-prob."""
+    probs = (logits.float() / (request.temperature or 1.0)).softmax(-1)
+    if request.temperature == 0:
+        return int(probs.argmax()), float(probs.max().log())
+    if request.top_p < 1:
+        ranked, order = probs.sort(descending=True)
+        probs[order[ranked.cumsum(-1) - ranked >= request.top_p]] = 0
+        probs /= probs.sum()
+    cumulative = probs.cumsum(-1, dtype=torch.float64)
+    token = int(torch.searchsorted(cumulative, uniform * cumulative[-1], right=True))
+    return token, float(probs[token].log())
