@@ -1,0 +1,214 @@
+"""recipes.py: every setting in one `Config`. A recipe is a value of it, and flags override that.
+
+Imports: tyro, which turns the fields below into flags and their docstrings into --help.
+"""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+_SAMPLES = Path(__file__).resolve().parent / "samples"
+
+
+@dataclass(frozen=True)
+class Config:
+    """SFT on tool trajectories, then GRPO-TCR. The defaults shown are those of --recipe."""
+
+    recipe: str = "demo"
+    """The settings to start from: demo or smoke."""
+    size: Literal["demo", "smoke"] | None = None
+    """Keep the recipe's algorithm, but take model, data, budgets and rates from this one."""
+    out: str | None = None
+    """The run folder. By default, a new one under runs/."""
+    seed: int = 0
+    """Sets the order of the data and every sampled token."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face model with a chat template: a Hub id or a folder."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Compute precision; auto is bfloat16 where the hardware has it. Weights train in float32."""
+    trajectories: str | None = str(_SAMPLES / "trajectories.jsonl")
+    """The SFT data. None skips SFT."""
+    problems: str = str(_SAMPLES / "train.jsonl")
+    """The RL problems."""
+    eval_problems: tuple[str, ...] | None = (str(_SAMPLES / "test.jsonl"),)
+    """One or more held-out sets. None skips evaluation."""
+
+    call_format: Literal["hermes", "fenced"] = "fenced"
+    """How a call is written: JSON through the chat template, or a python fence."""
+    system_prompt: str = "Solve with Python. Put the answer in \\boxed{}."
+    """Comes before every question."""
+    max_prompt_tokens: int = 512
+    """RL leaves out problems with longer prompts."""
+    max_response_tokens: int = 192
+    """An episode's length budget, tool output included."""
+    max_calls: int = 3
+    """An episode's call budget."""
+    tool_timeout: float = 2.0
+    """Seconds that one call may run."""
+    max_tool_output: int = 256
+    """Bytes of stdout, and of stderr, that the model sees of one call."""
+    sampler_batch: int = 48
+    """Episodes that generate at the same time."""
+
+    sft_epochs: int = 1
+    """Passes over the trajectories."""
+    sft_max_steps: int | None = 16
+    """Stop SFT after this many updates. Heavy SFT leaves RL nothing to explore."""
+    sft_batch: int = 8
+    """Trajectories per SFT update."""
+    sft_lr: float = 1e-4
+    """Peak SFT learning rate: 10% warm-up, then cosine decay."""
+    sft_max_tokens: int = 2048
+    """SFT leaves out longer trajectories."""
+
+    steps: int = 24
+    """RL steps. Each is one rollout and --updates-per-step updates."""
+    problems_per_step: int = 6
+    """Groups in a rollout (P)."""
+    group_size: int = 8
+    """Episodes per problem (G)."""
+    updates_per_step: int = 2
+    """The groups are dealt into this many updates. The clip acts from the second on."""
+    temperature: float = 1.0
+    """Sampling temperature in RL."""
+    lr: float = 2e-5
+    """RL learning rate, constant."""
+    clip_low: float = 0.2
+    """How far below 1 the ratio may fall before it is clipped."""
+    clip_high: float = 0.28
+    """How far above 1 the ratio may rise before it is clipped."""
+    dual_clip: float | None = 10.0
+    """Cap on the ratio where the advantage is negative."""
+    kl_coef: float = 0.0
+    """Weight of the KL to the model that RL started from. Above 0, a frozen copy is loaded."""
+    weight_decay: float = 0.01
+    """AdamW's, in both stages."""
+    max_grad_norm: float = 1.0
+    """Gradient clipping, in both stages."""
+    micro_batch_tokens: int = 768
+    """Tokens per forward pass. Changes memory and speed, not the gradient."""
+
+    tool_bonus: float = 0.1
+    """Reward per call in a wrong episode. 0 leaves a plain +1 or -1."""
+    tool_bonus_cap: float = 0.4
+    """The most that calls can earn."""
+    tool_bonus_when_right: bool = False
+    """Pay the bonus in right episodes too, as the paper's formula does."""
+    overlong_buffer: int = 48
+    """The reward falls by up to 1 over this many last tokens of the budget. 0 turns that off."""
+    mask_void: bool = False
+    """Do not train on episodes that end with neither a call nor a boxed answer."""
+    shuffle_rewards: bool = False
+    """A control: shuffle the rewards within each group, so that there is nothing to learn."""
+
+    eval_k: int = 1
+    """Episodes per held-out problem."""
+    eval_limit: int | None = None
+    """Use only the first problems of each held-out set."""
+    eval_temperature: float = 1.0
+    """The same at every stage. 0 is greedy."""
+    eval_top_p: float = 1.0
+    """Nucleus sampling in evaluation; RL always samples from the whole distribution."""
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if isinstance(value, int | float) and not isinstance(value, bool):
+                flag = "--" + name.replace("_", "-")
+                _require(math.isfinite(value), f"{flag} is {value}. Pass a finite number.")
+                _require(value >= 0, f"{flag} is {value}. It cannot be negative.")
+                _require(value > 0 or name in _MAY_BE_ZERO, f"{flag} is 0. Pass more than 0.")
+        _require(
+            self.group_size >= 2,
+            "GRPO learns by comparing episodes of one problem. Pass --group-size 2 or more.",
+        )
+        _require(
+            self.updates_per_step <= self.problems_per_step,
+            f"--updates-per-step {self.updates_per_step} is more than --problems-per-step "
+            f"{self.problems_per_step}, so an update would be empty. Lower the first.",
+        )
+        _require(
+            self.overlong_buffer < self.max_response_tokens,
+            f"--overlong-buffer {self.overlong_buffer} fills all of --max-response-tokens "
+            f"{self.max_response_tokens}. Lower the first or raise the second.",
+        )
+        _require(
+            self.clip_low < 1, "--clip-low is a distance below 1. Pass less than 1, as in 0.2."
+        )
+        _require(
+            self.dual_clip is None or self.dual_clip > 1, "--dual-clip must be above 1, or None."
+        )
+        _require(self.eval_top_p <= 1, "--eval-top-p is a probability. Pass 1 or less.")
+        _require(
+            self.tool_bonus_cap < 2,
+            "--tool-bonus-cap of 2 or more pays a wrong answer as well as a right one. Lower it.",
+        )
+
+
+_MAY_BE_ZERO = set(
+    "seed steps max_calls clip_low clip_high kl_coef weight_decay tool_bonus tool_bonus_cap "
+    "overlong_buffer eval_temperature".split()
+)
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise ValueError(message)
+
+
+_SMOKE: dict[str, Any] = {
+    "max_response_tokens": 64,
+    "overlong_buffer": 16,
+    "sft_max_steps": 3,
+    "sft_batch": 2,
+    "steps": 2,
+    "problems_per_step": 2,
+    "group_size": 4,
+    "eval_limit": 4,
+}
+RECIPES = {"demo": Config(), "smoke": Config(recipe="smoke", **_SMOKE)}
+
+# What --size keeps of a recipe.
+_ALGORITHM = (
+    "recipe temperature clip_low clip_high dual_clip kl_coef weight_decay max_grad_norm "
+    "tool_bonus tool_bonus_cap tool_bonus_when_right mask_void"
+).split()
+
+
+def parse_config(argv: Sequence[str], defaults: dict[str, Any] | None = None) -> Config:
+    """The recipe, at the size asked for, then `defaults`, then the flags."""
+    name, size = _flag_value(argv, "--recipe") or "demo", _flag_value(argv, "--size")
+    _require(name in RECIPES, f"unknown recipe {name!r}. Choose from: {', '.join(RECIPES)}.")
+    config = RECIPES[name]
+    if size in ("demo", "smoke"):
+        config = replace(RECIPES[size], **{field: getattr(config, field) for field in _ALGORITHM})
+    start = _Unchecked(**asdict(config) | (defaults or {}))
+    flags = tyro.cli(_Unchecked, args=list(argv), default=start, description=Config.__doc__)
+    return Config(**asdict(flags))
+
+
+class _Unchecked(Config):
+    """What tyro builds. It would catch the checks' one-line errors and draw a box around them."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+def _flag_value(argv: Sequence[str], flag: str) -> str | None:
+    words = [part for word in argv for part in word.split("=", 1)]
+    return dict(zip(words, words[1:], strict=False)).get(flag)
+
+
+@contextlib.contextmanager
+def exit_on_bad_input() -> Iterator[None]:
+    """Wraps a script's set-up, where an error is the user's to fix: one line, no traceback."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        sys.exit("error: " + " ".join(str(error).split()))

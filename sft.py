@@ -1,0 +1,116 @@
+"""sft.py: fine-tune on tool trajectories, so that RL starts from a model that can call the tool.
+
+The loss is cross-entropy on the assistant's tokens: its reasoning, its calls and its end of turn.
+The tokens come from `Chat.encode`, and are the ones that a rollout would build.
+
+    accelerate launch sft.py --model M --trajectories F --out DIR    saves the model in DIR/sft
+
+Imports: data, chat, reward, policy, recipes and runlog.
+"""
+
+import math
+import random
+import sys
+from collections import Counter
+from collections.abc import Collection
+
+from tqdm import tqdm
+
+from chat import Chat
+from data import Trajectory, load_problems, load_trajectories, question_key
+from policy import Policy, check_model, compute_dtype, pack
+from recipes import Config, exit_on_bad_input, parse_config
+from reward import is_correct
+from runlog import RunLog, report_selection
+
+_Example = tuple[list[int], list[int]]  # tokens, and a mask that is 1 on the assistant's
+
+
+def make_examples(
+    trajectories: list[Trajectory], chat: Chat, held_out: Collection[str], cfg: Config
+) -> list[_Example]:
+    """Encode the trajectories that are worth learning from. `held_out` holds question keys."""
+    limit = min(cfg.sft_max_tokens, check_model(cfg.model))
+    examples: list[_Example] = []
+    dropped: Counter[str] = Counter()
+    for trajectory in tqdm(trajectories, desc="check trajectories", leave=False, delay=2):
+        messages, gold = trajectory.messages, trajectory.answer
+        try:
+            tokens, mask = chat.encode(messages)
+        except ValueError as error:
+            dropped[str(error)] += 1
+            continue
+        if not any(mask) or messages[-1]["role"] != "assistant":
+            dropped["no final reply"] += 1
+        elif gold is not None and not is_correct(messages[-1]["content"], gold):
+            dropped["the boxed answer is wrong or missing"] += 1
+        elif any(question_key(m["content"]) in held_out for m in messages if m["role"] == "user"):
+            dropped["in an evaluation set"] += 1
+        elif len(tokens) > limit:
+            dropped[f"over {limit} tokens, see --sft-max-tokens"] += 1
+        else:
+            examples.append((tokens, mask))
+    report_selection(f"Trajectories in {cfg.trajectories}", len(examples), dropped)
+    too_long = sum(len(mask) - mask.index(1) > cfg.max_response_tokens for _, mask in examples)
+    if too_long > len(examples) / 10:
+        print(
+            f"warning: {too_long} of them are longer than an episode may be, so a model that "
+            f"imitates them gets cut off. Raise --max-response-tokens ({cfg.max_response_tokens})."
+        )
+    return examples
+
+
+def sft(policy: Policy, examples: list[_Example], cfg: Config) -> None:
+    rng, size = random.Random(cfg.seed), cfg.sft_batch
+    epochs = [rng.sample(examples, len(examples)) for _ in range(cfg.sft_epochs)]
+    updates = [epoch[i : i + size] for epoch in epochs for i in range(0, len(epoch), size)]
+    updates = updates[: cfg.sft_max_steps]
+
+    policy.reset_optimizer(betas=(0.9, 0.95))
+    losses = []
+    for step, update in enumerate(bar := tqdm(updates, desc="sft", leave=False)):
+        total_tokens = sum(sum(mask) for _, mask in update)  # the mean is over the whole update
+        losses.append(0.0)
+        for batch in pack(update, cfg.micro_batch_tokens):
+            logprobs, _ = policy.score(batch)
+            loss = -logprobs.sum() / total_tokens
+            loss.backward()
+            losses[-1] += loss.item()
+        policy.step(cfg.sft_lr * _schedule(step, len(updates)), cfg.max_grad_norm)
+        bar.set_postfix(loss=losses[-1])
+    policy.reset_optimizer()  # RL must not inherit this stage's momentum
+    print(
+        f"SFT: {len(updates)} updates on {sum(map(len, updates))} trajectories (--sft-max-steps "
+        f"{cfg.sft_max_steps}); loss {losses[0]:.2f} -> {losses[-1]:.2f}"
+    )
+
+
+def _schedule(step: int, steps: int) -> float:
+    """The share of the peak rate: up over the first 10% of the steps, then down along a cosine."""
+    warmup = math.ceil(steps / 10)
+    if step < warmup:
+        return (step + 1) / warmup
+    return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+
+
+def _main() -> None:
+    with exit_on_bad_input():
+        cfg = parse_config(sys.argv[1:])
+        if cfg.trajectories is None:
+            raise ValueError("sft.py has nothing to train on. Pass --trajectories FILE.")
+        log, trajectories = RunLog(cfg.out, "sft"), load_trajectories(cfg.trajectories)
+        held_out = {
+            question_key(p.question) for f in cfg.eval_problems or () for p in load_problems(f)
+        }
+        check_model(cfg.model)
+        chat = Chat(cfg.model, cfg.call_format, cfg.system_prompt)
+        examples = make_examples(trajectories, chat, held_out, cfg)
+        policy = Policy(cfg.model, compute_dtype(cfg.dtype), cfg.weight_decay)
+        log.start(cfg)
+    sft(policy, examples, cfg)
+    policy.save(log.folder / "sft", chat.tokenizer, chat.stop_ids)
+    print(f"Saved in {log.folder / 'sft'}")
+
+
+if __name__ == "__main__":
+    _main()
