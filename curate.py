@@ -21,6 +21,7 @@ from tqdm import tqdm
 from chat import call_message
 from data import Problem, load_problems, load_trajectories
 from evaluate import load_agent, sample_groups
+from policy import prepare_process
 from recipes import Config, exit_on_bad_input, parse_config
 from reward import is_correct
 from rollout import Agent, Episode
@@ -68,6 +69,7 @@ def _main() -> None:
     collect.add_argument("--limit", type=int, help="use only the first problems")
     args, other_flags = parser.parse_known_args()
     with exit_on_bad_input():
+        prepare_process()
         cfg = replace(parse_config(other_flags, episode_settings(args.model)), model=args.model)
         if args.k < 1 or (args.limit is not None and args.limit < 1):
             raise ValueError("--k and --limit are counts. Pass 1 or more.")

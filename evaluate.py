@@ -25,7 +25,7 @@ import numpy as np
 
 from chat import Chat
 from data import Problem, load_problems
-from policy import best_device, check_model, compute_dtype
+from policy import best_device, check_model, compute_dtype, prepare_process
 from recipes import Config, exit_on_bad_input, parse_config
 from reward import final_answer, is_correct, same_answer
 from rollout import Agent, Episode, rollout
@@ -140,6 +140,7 @@ def _main() -> None:
     parser.add_argument("--out", help="folder for eval.json and the episodes (default: a new one)")
     args, other_flags = parser.parse_known_args()
     with exit_on_bad_input():
+        prepare_process()
         cfg = parse_config(other_flags, episode_settings(args.model))
         given = {"eval_problems": args.problems and tuple(args.problems), "out": args.out}
         given |= {"model": args.model, "eval_k": args.k, "eval_limit": args.limit}

@@ -1,10 +1,10 @@
 """policy.py: the model under training. Pack tokens into a `Batch`, score them, step, save.
 
-Sequences are packed end to end in one row, so no compute goes to padding:
+The episodes of a group begin alike, so a batch holds each distinct prefix once, as a tree laid out
+in one row. A token attends to its ancestors only, and scores as if its sequence were alone:
 
-    tokens      a0 a1 a2 a3 | b0 b1 b2
-    positions   0  1  2  3  | 0  1  2      transformers starts a new sequence at each 0
-    mask        0  0  1  1  | 0  1  1      only these tokens are scored
+    sequences   A B C D        row         A B C D E      nodes   0 1 2 3
+                A B E          positions   0 1 2 3 2              0 1 4
 
 The weights stay in float32 even when the compute is bfloat16, whose 8 bits of precision would
 round a typical RL update away.
@@ -13,7 +13,9 @@ Imports: torch and transformers.
 """
 
 import copy
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,42 +25,57 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One micro-batch. Every field is (1, T)."""
+    """One micro-batch: B sequences of up to T tokens, which share N distinct prefixes."""
 
-    tokens: Tensor
-    positions: Tensor
-    mask: Tensor  # True where the model wrote the token
-    owner: Tensor  # which of the sequences given to `pack` the token comes from
-
-    def per_token(self, values: Sequence[Sequence[float]]) -> Tensor:
-        """Lay out a list of values for each sequence in the way that its tokens are laid out."""
-        owners = self.owner.unique_consecutive().tolist()
-        row = [value for owner in owners for value in values[owner]]
-        return torch.tensor([row], device=self.tokens.device)
+    tokens: Tensor  # (N,) the row
+    positions: Tensor  # (N,)
+    attention: Tensor | None  # (1, 1, N, N) 0 at a token's ancestors, else -inf; None if B is 1
+    nodes: Tensor  # (B, T) where each token of each sequence is in the row
+    mask: Tensor  # (B, T) True where the model wrote the token
+    span: slice  # which of the sequences given to `pack` these are
 
 
 def pack(sequences: Sequence[tuple[list[int], list[int]]], max_tokens: int) -> Iterator[Batch]:
-    """Pack (tokens, mask) pairs into batches of up to `max_tokens`. A longer one goes alone."""
-    rows: list[tuple[int, int, int, int]] = []
-    for owner, (tokens, mask) in enumerate(sequences):
-        if rows and len(rows) + len(tokens) > max_tokens:
-            yield _batch(rows)
-            rows = []
-        rows += [(token, at, mask[at], owner) for at, token in enumerate(tokens)]
-    if rows:
-        yield _batch(rows)
+    """Pack (tokens, mask) pairs, in order, into rows of up to `max_tokens`, or one longer pair."""
+    start = 0
+    while start < len(sequences):
+        tree: dict[tuple[int, int], int] = {}  # (node of the token before, token) -> node
+        paths: list[list[int]] = []
+        for tokens, _ in sequences[start:]:
+            path = [-1]
+            for token in tokens:
+                path.append(tree.setdefault((path[-1], token), len(tree)))
+            if paths and len(tree) > max_tokens:
+                break
+            paths.append(path[1:])
+        span = slice(start, start + len(paths))
+        yield _batch([token for _, token in tree], paths, [m for _, m in sequences[span]], span)
+        start = span.stop
 
 
-def _batch(rows: list[tuple[int, int, int, int]]) -> Batch:
-    tokens, positions, mask, owner = torch.tensor(rows, device=best_device()).T[:, None]
-    return Batch(
-        tokens, positions, mask.bool() & (positions > 0), owner
-    )  # nothing predicts token 0
+def _batch(row: list[int], paths: list[list[int]], masks: list[list[int]], span: slice) -> Batch:
+    size = max(path[-1] for path in paths) + 1  # leaves out the sequence that did not fit
+    with torch.device(best_device()):
+        positions, in_sequence = torch.zeros(size, dtype=torch.long), torch.zeros(len(paths), size)
+        for index, path in enumerate(paths):
+            positions[path], in_sequence[index, path] = torch.arange(len(path)), 1
+        attention = None
+        if len(paths) > 1:  # an ancestor is an earlier node of the same sequence
+            attention = torch.where((in_sequence.T @ in_sequence).tril() > 0, 0, -torch.inf)
+            attention = attention[None, None]
+        mask = padded([[0, *own[1:]] for own in masks]).bool()  # nothing predicts the first token
+        return Batch(torch.tensor(row[:size]), positions, attention, padded(paths), mask, span)
+
+
+def padded(rows: Sequence[Sequence[float]]) -> Tensor:
+    """(B, T), with zeros after the end of each shorter row."""
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(best_device())
 
 
 class Policy:
@@ -74,22 +91,25 @@ class Policy:
         )
 
     def score(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-        """Each token's log-prob, and the entropy it was drawn from. (1, T), 0 where masked out."""
-        scored = batch.mask[0].nonzero()[:, 0]  # (N,)
-        low_precision = self._dtype != torch.float32
-        with torch.autocast(best_device(), self._dtype, enabled=low_precision):
+        """Each token's log-prob, and the entropy it was drawn from. (B, T), 0 where masked out."""
+        targets = batch.tokens[batch.nodes[batch.mask]]
+        # The logits at t - 1 predict token t. Only the M nodes that predict a target need any.
+        predictors, which = batch.nodes.roll(1, dims=1)[batch.mask].unique(return_inverse=True)
+        with torch.autocast(best_device(), self._dtype, enabled=self._dtype != torch.float32):
             logits = self.model(
-                input_ids=batch.tokens,
-                position_ids=batch.positions,
-                logits_to_keep=scored - 1,  # the logits at t - 1 predict token t
-                use_cache=False,  # with a cache, transformers would not keep the sequences apart
+                input_ids=batch.tokens[None],
+                position_ids=batch.positions[None],
+                attention_mask=batch.attention,
+                logits_to_keep=predictors,
+                use_cache=False,
             ).logits[0]
-        all_logprobs = (logits.float() / temperature).log_softmax(-1)  # (N, vocabulary)
-        logprobs = all_logprobs.gather(1, batch.tokens[0, scored, None])[:, 0]
+        logits = logits.float() / temperature  # (M, vocabulary)
+        all_logprobs = logits.log_softmax(-1)
         with torch.no_grad():
-            entropy = -torch.linalg.vecdot(all_logprobs.exp(), all_logprobs)
+            entropy = -torch.linalg.vecdot(logits.softmax(-1), all_logprobs)
         zeros = torch.zeros_like(batch.mask, dtype=torch.float32)
-        return zeros.masked_scatter(batch.mask, logprobs), zeros.masked_scatter(batch.mask, entropy)
+        logprobs = zeros.masked_scatter(batch.mask, all_logprobs[which, targets])
+        return logprobs, zeros.masked_scatter(batch.mask, entropy[which])
 
     def step(self, lr: float, max_grad_norm: float) -> float:
         """Apply the gradients that have built up, and return their norm before clipping."""
@@ -136,11 +156,21 @@ def compute_dtype(name: str) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def check_model(model: str, episode_tokens: int = 0) -> int:
-    """Refuse what cannot work, before any weights are loaded. Returns the context length."""
+def prepare_process() -> None:
+    """Process-wide set-up, for a script to call first."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError("nanotir runs in one process. Use accelerate launch --num_processes 1.")
     transformers.logging.disable_progress_bar()
+    if best_device() == "cpu" and platform.libc_ver()[0] == "glibc":
+        # malloc gives each large tensor back to the system when it is freed, and the next one pays
+        # for fresh pages: up to a third of an update's time in a virtual machine. Keep the memory.
+        mallopt, mmap_max, trim_threshold = ctypes.CDLL(None).mallopt, -4, -1
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
+
+
+def check_model(model: str, episode_tokens: int = 0) -> int:
+    """Refuse what cannot work, before any weights are loaded. Returns the context length."""
     try:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
     except Exception as error:  # the Hub client has an error type for each way to fail
@@ -148,10 +178,12 @@ def check_model(model: str, episode_tokens: int = 0) -> int:
         raise ValueError(
             f"cannot load the model {model!r}. Pass --model a Hub id or a model folder. ({cause})"
         ) from None
-    context = getattr(config, "max_position_embeddings", sys.maxsize)
+    # The attention masks here know of no sliding window, so nothing may be longer than one.
+    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "sliding_window")]
+    context = min(limit or sys.maxsize for limit in limits)
     if episode_tokens > context:
         raise ValueError(
-            f"{model} has a context of {context} tokens, but an episode may take {episode_tokens}. "
+            f"{model} sees {context} tokens at once, but an episode may take {episode_tokens}. "
             "Lower --max-prompt-tokens or --max-response-tokens."
         )
     return context

@@ -46,7 +46,7 @@ class Config:
     """Comes before every question."""
     max_prompt_tokens: int = 512
     """RL leaves out problems with longer prompts."""
-    max_response_tokens: int = 192
+    max_response_tokens: int = 144
     """An episode's length budget, tool output included."""
     max_calls: int = 3
     """An episode's call budget."""
@@ -68,7 +68,7 @@ class Config:
     sft_max_tokens: int = 2048
     """SFT leaves out longer trajectories."""
 
-    steps: int = 24
+    steps: int = 16
     """RL steps. Each is one rollout and --updates-per-step updates."""
     problems_per_step: int = 6
     """Groups in a rollout (P)."""
@@ -92,7 +92,7 @@ class Config:
     """AdamW's, in both stages."""
     max_grad_norm: float = 1.0
     """Gradient clipping, in both stages."""
-    micro_batch_tokens: int = 768
+    micro_batch_tokens: int = 640
     """Tokens per forward pass. Changes memory and speed, not the gradient."""
 
     tool_bonus: float = 0.1
@@ -101,7 +101,7 @@ class Config:
     """The most that calls can earn."""
     tool_bonus_when_right: bool = False
     """Pay the bonus in right episodes too, as the paper's formula does."""
-    overlong_buffer: int = 48
+    overlong_buffer: int = 32
     """The reward falls by up to 1 over this many last tokens of the budget. 0 turns that off."""
     mask_void: bool = False
     """Do not train on episodes that end with neither a call nor a boxed answer."""

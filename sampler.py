@@ -18,7 +18,7 @@ Imports: torch and transformers.
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, Literal, Protocol
 
 import torch
@@ -26,7 +26,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-_NEW_TOKENS_PER_STEP = 256  # past this no request is admitted, which bounds the attention mask
+_NEW_TOKENS_PER_STEP = 256  # past this many prompt tokens, the next request waits a step
 _REQUESTS_PER_BLOCK = 8  # how many attend together
 _SPARE_SLOTS = 8192  # finished requests keep their slots for a next turn, up to about this many
 
@@ -81,10 +81,7 @@ class _PrefixCache:
         self.slot_of: dict[tuple[int, int], int] = {}  # (slot of the token before, token) -> slot
         self.todo: dict[int, tuple[int, list[int]]] = {}  # slot -> (token, the slots it sees)
         self._layers: dict[int, Tensor] = {}  # (slots, 2 for key and value, kv heads, head size)
-        self._masks: dict[int | None, list[tuple[Tensor, Tensor]]] = {}  # by sliding window
-
-    def start_pass(self) -> None:
-        self.todo, self._masks = {}, {}
+        self._blocks: list[tuple[slice, Tensor, Tensor]] = []  # rows of todo, S slots, (rows, S)
 
     def place(self, job: _Job) -> None:
         """Give each of the job's tokens a slot, and note those that this pass must compute."""
@@ -95,50 +92,37 @@ class _PrefixCache:
             if is_new or len(job.slots) == len(job.tokens):  # the last token yields the logits
                 self.todo[job.slots[-1]] = (token, job.slots.copy())
 
-    def attend(
-        self, layer: int, query: Tensor, key_value: Tensor, scale: float, window: int | None
-    ) -> Tensor:
+    def plan(self, ends: list[int], device: torch.device) -> None:
+        """Cut `todo` into blocks at `ends`, and work out who in each block sees which slots.
+
+        One mask over all slots would be right too, but nearly all of it would be wasted.
+        """
+        paths, self._blocks = [seen for _, seen in self.todo.values()], []
+        for start, end in pairwise(sorted({0, *ends, len(paths)})):
+            block = paths[start:end]
+            slots, columns = torch.tensor(list(chain(*block))).unique(return_inverse=True)
+            mask = torch.zeros(len(block), len(slots), dtype=torch.bool)
+            mask[torch.repeat_interleave(torch.tensor(list(map(len, block)))), columns] = True
+            self._blocks.append((slice(start, end), slots.to(device), mask.to(device)))
+
+    def attend(self, layer: int, query: Tensor, key_value: Tensor, scale: float) -> Tensor:
         """query (T, heads, D) and key_value (T, 2, kv heads, D) are those of the T `todo` slots."""
         stored = self._layers.get(layer, key_value[:0])
         if len(stored) < len(self.slot_of):
             room = key_value.new_empty(len(self.slot_of), *key_value.shape[1:])
             stored = self._layers[layer] = torch.cat([stored, room])
         stored[list(self.todo)] = key_value
-        if window not in self._masks:
-            self._masks[window] = self._block_masks(window, query.device)
-        attended, blocks = [], self._masks[window]
-        for rows, (slots, mask) in zip(
-            query.split([len(m) for _, m in blocks]), blocks, strict=True
-        ):
+        attended = []
+        for rows, slots, mask in self._blocks:
             keys, values = stored.index_select(0, slots).permute(1, 2, 0, 3)[:, None]
+            queries = query[rows].transpose(0, 1)  # (heads, rows, D)
+            # Heads that share keys are stacked as more rows, so those keys are read once.
+            stacked = queries.reshape(*keys.shape[:2], -1, keys.shape[-1])
             block = scaled_dot_product_attention(
-                rows.transpose(0, 1)[None], keys, values, mask, scale=scale, enable_gqa=True
+                stacked, keys, values, mask.repeat(stacked.shape[2] // len(mask), 1), scale=scale
             )
-            attended.append(block[0].transpose(0, 1))
+            attended.append(block.reshape(queries.shape).transpose(0, 1))
         return torch.cat(attended)
-
-    def _block_masks(self, window: int | None, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-        """For each block of `todo`: the S slots that it sees, and who sees which, as (rows, S).
-
-        One mask over all slots would do, but most of it would be other requests' tokens.
-        """
-        blocks: list[list[list[int]]] = [[]]
-        requests, previous = 0, None
-        for _, seen in self.todo.values():
-            if seen[-2:-1] != [previous]:  # this token does not continue the one before it
-                requests += 1
-                if requests % _REQUESTS_PER_BLOCK == 0:
-                    blocks.append([])
-            blocks[-1].append(seen[-window:] if window else seen)
-            previous = seen[-1]
-        masks = []
-        for block in blocks:
-            slots, columns = torch.tensor(list(chain(*block))).unique(return_inverse=True)
-            rows = torch.repeat_interleave(torch.tensor([len(seen) for seen in block]))
-            mask = torch.zeros(len(block), len(slots), dtype=torch.bool)
-            mask[rows, columns] = True
-            masks.append((slots.to(device), mask.to(device)))
-        return masks
 
 
 def _cached_attention(
@@ -150,7 +134,6 @@ def _cached_attention(
         query[0].transpose(0, 1),
         torch.cat([key, value]).permute(2, 0, 1, 3),
         options["scaling"],
-        options.get("sliding_window"),
     )
     return attended[None], None
 
@@ -183,6 +166,9 @@ class TransformersSampler:
         self._cache = _PrefixCache()
 
     def add(self, request: Request) -> None:
+        window = getattr(self._model.config, "sliding_window", None)
+        if window and len(request.tokens) + request.max_tokens > window:
+            raise ValueError(f"a request may not outgrow the model's sliding window of {window}.")
         self._waiting[request.id] = _Job(request, list(request.tokens), random.Random(request.seed))
 
     def busy(self) -> bool:
@@ -243,15 +229,18 @@ class TransformersSampler:
         in_use = sum(len(job.tokens) for job in self._running)
         if len(self._cache.slot_of) > 2 * in_use + _SPARE_SLOTS:
             self._clear_cache()
-        self._cache.start_pass()
+        cache, ends = self._cache, []
+        cache.todo = {}
         self._running.sort(key=lambda job: job.request.id)  # neighbours tend to share a prompt
-        for job in self._running:
-            self._cache.place(job)
-        while self._waiting and len(self._running) < self._batch_size:
-            self._running.append(self._waiting.pop(min(self._waiting)))
-            self._cache.place(self._running[-1])
-            if len(self._cache.todo) >= _NEW_TOKENS_PER_STEP:
-                break
+        for index in range(self._batch_size):
+            if index == len(self._running):
+                if not self._waiting or len(cache.todo) >= index + _NEW_TOKENS_PER_STEP:
+                    break
+                self._running.append(self._waiting.pop(min(self._waiting)))
+            if index % _REQUESTS_PER_BLOCK == 0:
+                ends.append(len(cache.todo))
+            cache.place(self._running[index])
+        cache.plan(ends, self._model.device)
 
     def _completion(self, job: _Job) -> Completion | None:
         request, sampled = job.request, job.tokens[len(job.request.tokens) :]

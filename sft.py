@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from chat import Chat
 from data import Trajectory, load_problems, load_trajectories, question_key
-from policy import Policy, check_model, compute_dtype, pack
+from policy import Policy, check_model, compute_dtype, pack, prepare_process
 from recipes import Config, exit_on_bad_input, parse_config
 from reward import is_correct
 from runlog import RunLog, report_selection
@@ -95,6 +95,7 @@ def _schedule(step: int, steps: int) -> float:
 
 def _main() -> None:
     with exit_on_bad_input():
+        prepare_process()
         cfg = parse_config(sys.argv[1:])
         if cfg.trajectories is None:
             raise ValueError("sft.py has nothing to train on. Pass --trajectories FILE.")

@@ -28,7 +28,7 @@ from chat import Chat
 from data import Problem, load_problems, load_trajectories, question_key
 from evaluate import evaluate, load_agent, load_sets, sample_groups, tool_use
 from grpo_tcr import group_advantages, policy_loss
-from policy import Policy, best_device, compute_dtype, pack
+from policy import Policy, best_device, compute_dtype, pack, padded, prepare_process
 from recipes import Config, exit_on_bad_input, parse_config
 from reward import is_correct, outcome_reward, overlong_penalty, tool_reward
 from rollout import Agent, Episode
@@ -114,16 +114,15 @@ def _backward(
             for episode, advantage in zip(episodes, advantages, strict=True)
             if learns == bool(advantage or reference)
         ]
-        for batch in pack(
-            [(e.tokens, _loss_mask(e, cfg)) for e, _ in rows], cfg.micro_batch_tokens
-        ):
-            old_logprobs = batch.per_token([episode.logprobs for episode, _ in rows])
+        sequences = [(episode.tokens, _loss_mask(episode, cfg)) for episode, _ in rows]
+        for batch in pack(sequences, cfg.micro_batch_tokens):
+            old_logprobs = padded([episode.logprobs for episode, _ in rows[batch.span]])
             with torch.set_grad_enabled(learns):
                 logprobs, entropy = policy.score(batch, cfg.temperature)
             loss, loss_stats = policy_loss(
                 logprobs,
                 old_logprobs,
-                batch.per_token([[advantage] * len(e.tokens) for e, advantage in rows]),
+                padded([[advantage] for _, advantage in rows[batch.span]]),
                 batch.mask,
                 clip_low=cfg.clip_low,
                 clip_high=cfg.clip_high,
@@ -212,6 +211,7 @@ def _show_solved(records: list[dict[str, Any]]) -> None:
 
 def _main() -> None:
     with exit_on_bad_input():  # all that can be wrong with the input shows here, before any work
+        prepare_process()
         cfg = parse_config(sys.argv[1:])
         log, problems, sets = (
             RunLog(cfg.out, cfg.recipe),
