@@ -50,7 +50,7 @@ class Config:
     """An episode's length budget, tool output included."""
     max_calls: int = 3
     """An episode's call budget."""
-    tool_timeout: float = 2.0
+    tool_timeout: float = 5.0
     """Seconds that one call may run."""
     max_tool_output: int = 256
     """Bytes of stdout, and of stderr, that the model sees of one call."""

@@ -164,7 +164,7 @@ FILES = {
     "teacher.jsonl": (TAUGHT, 252),
     "train.jsonl": (TAUGHT | UNTAUGHT, 840),
     "dev.jsonl": (TAUGHT | UNTAUGHT, 210),
-    "test.jsonl": (TAUGHT | UNTAUGHT, 280),
+    "test.jsonl": (TAUGHT | UNTAUGHT, 210),
 }
 
 

@@ -1,0 +1,67 @@
+"""Does RL beat SFT, and is it the reward that does it?
+
+    python experiments/demo_seeds.py [--out runs/seeds] [--seeds 0 1 2]
+
+Runs the demo with each seed. The control repeats RL from that seed's SFT model with the rewards
+shuffled within each group. Finished runs are reused. Prints a Markdown table.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from evaluate import interval  # noqa: E402
+
+
+def run(script: str, out: Path, last_file: str, *flags: object) -> Path:
+    """Run a script into `out`, unless the last file that it writes is already there."""
+    if not (out / last_file).exists():
+        command = [sys.executable, ROOT / script, "--out", out, *flags]
+        if status := subprocess.run(list(map(str, command))).returncode:
+            sys.exit(status)
+    return out / last_file
+
+
+def right_by_problem(folder: Path, seed: int) -> dict[str, np.ndarray]:
+    demo, control = folder / f"seed-{seed}", folder / f"control-{seed}"
+    run("train.py", demo, "episodes/eval-rl.jsonl", "--seed", seed)
+    flags = ["--trajectories", "None", "--eval-problems", "None", "--shuffle-rewards"]
+    shuffled = run("train.py", control, "model", "--seed", seed, "--model", demo / "sft", *flags)
+    files = {stage: demo / f"episodes/eval-{stage}.jsonl" for stage in ("base", "sft", "rl")}
+    files["control"] = run(
+        "evaluate.py", control / "eval", "episodes/eval.jsonl", "--seed", seed, "--model", shuffled
+    )
+    right = {
+        stage: np.array([float(json.loads(line)["correct"]) for line in file.open()])
+        for stage, file in files.items()
+    }
+    return right | {f"{stage} - sft": right[stage] - right["sft"] for stage in ("rl", "control")}
+
+
+def cell(scores: np.ndarray) -> str:
+    low, high = interval(scores.tolist())
+    return f"{100 * scores.mean():.1f} ({100 * low:.1f} to {100 * high:.1f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/seeds"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    args = parser.parse_args()
+    seeds = {f"seed {seed}": right_by_problem(args.out, seed) for seed in args.seeds}
+    print("| |", " | ".join([*seeds, "mean"]), "|")
+    print("|---" * (len(seeds) + 2) + "|")
+    for stage in next(iter(seeds.values())):
+        columns = [right[stage] for right in seeds.values()]
+        print(f"| {stage} |", " | ".join(map(cell, [*columns, np.mean(columns, axis=0)])), "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""The scripts, as a user runs them."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+from helpers import ROOT, read_jsonl, run_script, write_jsonl
+from transformers import AutoModelForCausalLM
+
+from data import load_trajectories
+from recipes import Config, parse_config
+
+METRICS = (
+    "step reward accuracy entropy response_tokens tool_calls tool_success code_ratio truncated "
+    "zero_variance_groups clip_fraction logprob_gap grad_norm rollout_seconds update_seconds"
+).split()
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Run a script in this process, which saves importing torch again."""
+
+    def run(script, *flags):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [script, *map(str, flags)])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+
+    return run
+
+
+def test_the_smoke_recipe_end_to_end(tmp_path):
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
+    command = [*launch, ROOT / "train.py", "--recipe", "smoke"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "95% interval" in done.stdout
+    (folder,) = (tmp_path / "runs").iterdir()
+
+    config = json.loads((folder / "config.json").read_text())
+    assert set(config) == {"format_version", "versions", *(f.name for f in fields(Config))}
+    steps = read_jsonl(folder / "metrics.jsonl")
+    assert [step["step"] for step in steps] == [1, 2]
+    assert all(set(METRICS) <= set(step) and step["logprob_gap"] < 0.1 for step in steps)
+    assert any(step["tool_calls"] for step in steps) and any(step["grad_norm"] for step in steps)
+    assert list(json.loads((folder / "eval.json").read_text())) == ["base", "sft", "rl"]
+    assert len(read_jsonl(folder / "episodes" / "step-0002.jsonl")) == 8
+
+    before, after = (AutoModelForCausalLM.from_pretrained(folder / n) for n in ("sft", "model"))
+    assert not before.lm_head.weight.equal(after.lm_head.weight)
+    shutil.rmtree(folder)  # a gigabyte, which pytest would keep
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--problems nope.jsonl", "nope.jsonl does not exist"),
+        ("--trajectories nope.jsonl", "nope.jsonl does not exist"),
+        ("--eval-problems nope.jsonl", "nope.jsonl does not exist"),
+        ("--recipe nope", "Choose from: demo, smoke"),
+        ("--model ./nope", "cannot load the model './nope'"),
+        ("--group-size 1", "--group-size 2 or more"),
+        ("--temperature 0", "--temperature is 0"),
+        ("--lr nan", "--lr is nan"),
+        ("--steps -1", "--steps is -1"),
+        ("--updates-per-step 7", "more than --problems-per-step"),
+        ("--max-response-tokens 10", "--overlong-buffer"),
+        ("--max-response-tokens 9999", "sees 2048 tokens"),
+        ("--max-prompt-tokens 5", "kept 0 of"),
+        (f"--problems {ROOT}/samples/test.jsonl", "in an evaluation set"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(run, tiny_model, tmp_path, flags, message):
+    with pytest.raises(SystemExit) as stopped:
+        run("train.py", "--model", tiny_model, *flags.split())
+    assert message in stopped.value.code and "\n" not in stopped.value.code
+    assert not list(tmp_path.iterdir())
+
+
+def test_own_files_twice_and_never_over_a_run(run, tiny_model, tmp_path):
+    problems = write_jsonl(tmp_path / "own.jsonl", [{"problem": "1 + 1?", "answer": 2}])
+    flags = ["--size", "smoke", "--model", tiny_model, "--problems", problems, "--kl-coef", "0.1"]
+    flags += ["--trajectories", "None", "--eval-problems", "None", "--call-format", "hermes"]
+    run("train.py", *flags)
+    run("train.py", *flags)
+    first, _ = (tmp_path / "runs").iterdir()
+    assert {p.name for p in first.iterdir()} == {
+        "config.json",
+        "episodes",
+        "metrics.jsonl",
+        "model",
+    }
+    before = (first / "metrics.jsonl").read_text()
+    with pytest.raises(SystemExit, match="never overwritten"):
+        run("train.py", *flags, "--out", first)
+    assert (first / "metrics.jsonl").read_text() == before
+
+
+def test_sft_then_evaluate_then_collect(run, tiny_model, tmp_path):
+    reply = "```python\n6*7\n```\n```output\n42\n```\n\\boxed{42}"
+    rows = [{"question": "Q?", "response": reply, "answer": 42}]
+    one = write_jsonl(tmp_path / "one.jsonl", rows)
+    two = write_jsonl(tmp_path / "two.jsonl", [{"question": "Q?", "answer": a} for a in (42, 41)])
+    heavy = "--sft-epochs 150 --sft-max-steps None --sft-lr 1e-2 --dtype float32".split()
+    style = ["--system-prompt", "", "--call-format", "hermes"]  # which the next two must pick up
+    run("sft.py", "--model", tiny_model, "--trajectories", one, "--out", "a", *heavy, *style)
+
+    flags = ["--model", "a/sft", "--k", 2, "--eval-temperature", 0]
+    run("evaluate.py", *flags, "--problems", one, two, "--out", "b")
+    scores = json.loads((tmp_path / "b" / "eval.json").read_text())
+    assert (scores["avg"], scores["problems"]) == (pytest.approx(2 / 3), 3)
+    assert [own["avg"] for own in scores["sets"].values()] == [1, 0.5]
+
+    collect = ["collect", "--model", "a/sft", "--problems", two, "--out", "c.jsonl"]
+    run("curate.py", *collect, "--temperature", 0.1)
+    with pytest.raises(SystemExit, match="never overwritten"):
+        run("curate.py", *collect)
+    assert load_trajectories(tmp_path / "c.jsonl") == load_trajectories(one)
+
+
+def test_flags_override_size_and_recipe():
+    cfg = parse_config(["--recipe=smoke", "--size", "demo", "--group-size", "3"])
+    assert (cfg.recipe, cfg.steps, cfg.group_size) == ("smoke", Config().steps, 3)
+
+
+def test_data_prints_what_it_read(tmp_path):
+    done = run_script("data.py", ROOT / "samples" / "teacher_examples.jsonl", cwd=tmp_path)
+    assert [json.loads(line)["answer"] for line in done.stdout.splitlines()][0] == "45036"
+    assert done.stderr == "0 problems, 3 trajectories\n"
+
+
+USES = {
+    "sandbox": "with Sandbox() as box: print(box.run('6 * 7').stdout)",
+    "reward": r"print(42 * is_correct(r'\boxed{\frac{1}{2}}', '0.5'))",
+    "grpo_tcr": "x = torch.zeros(1, 1)\n"
+    "print(int(policy_loss(x, x, group_advantages(x) - 42, x + 1)[0]))",
+    "data": "print(load_problems('p.jsonl')[0].answer)",
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_file_works_when_copied_alone(tmp_path, name):
+    shutil.copy(ROOT / f"{name}.py", tmp_path)
+    write_jsonl(tmp_path / "p.jsonl", [{"question": "Q?", "answer": 42}])
+    (tmp_path / "use.py").write_text(f"from {name} import *\n{USES[name]}\n")
+    done = subprocess.run([sys.executable, "-E", "use.py"], cwd=tmp_path, capture_output=True)
+    assert done.stdout.strip() == b"42", done.stderr

@@ -1,0 +1,110 @@
+import pytest
+from helpers import END, call_text, ids, play
+
+from reward import is_correct
+
+ANSWER = "\\boxed{42}" + END
+only_hermes = pytest.mark.parametrize("chat", ["hermes"], indirect=True)
+only_fenced = pytest.mark.parametrize("chat", ["fenced"], indirect=True)
+
+
+def test_only_sampled_tokens_are_masked_in(chat, sandbox):
+    call = call_text(chat, "6 * 7")
+    (episode,), _ = play(chat, sandbox, [call, ANSWER])
+    parts = [chat.prompt("Q?"), ids(chat, call), chat.tool_reply("42"), ids(chat, ANSWER)]
+    assert episode.tokens == sum(parts, [])
+    assert episode.mask == [i % 2 for i, part in enumerate(parts) for _ in part]
+    assert episode.logprobs == [-own for own in episode.mask]
+    assert (episode.stop, episode.reply) == ("answer", "\\boxed{42}")
+
+
+def test_an_error_goes_back_to_the_model(chat, sandbox):
+    script = [call_text(chat, "1 / 0"), call_text(chat, "42"), ANSWER]
+    (episode,), sampler = play(chat, sandbox, script)
+    assert [call.ok for call in episode.calls] == [False, True]
+    assert "ZeroDivisionError" in chat.decode(sampler.requests[1][1])
+
+
+def test_a_box_in_code_or_output_is_not_an_answer(chat, sandbox):
+    (episode,), _ = play(chat, sandbox, [call_text(chat, r"print(r'\boxed{42}')"), "Done." + END])
+    assert episode.calls[0].output == r"\boxed{42}"
+    assert episode.stop == "no_answer" and not is_correct(episode.reply, "42")
+
+
+def test_void_turns_end_the_episode(chat, sandbox):
+    episodes, _ = play(chat, sandbox, [END], ["Hmm." + END], ["<|endoftext|>"])
+    assert [episode.stop for episode in episodes] == ["no_answer"] * 3
+
+
+def test_the_call_budget(chat, sandbox):
+    call = call_text(chat, "1")
+    episodes, _ = play(chat, sandbox, [call] * 9, [call, call, ANSWER], max_calls=2)
+    assert [(e.stop, len(e.calls)) for e in episodes] == [("calls", 2), ("answer", 2)]
+
+
+def test_a_call_cut_by_the_limit_does_not_run(chat, sandbox):
+    call = call_text(chat, "1")
+    (episode,), _ = play(chat, sandbox, [call], max_tokens=len(ids(chat, call)) - 1)
+    assert (episode.stop, episode.calls) == ("length", [])
+
+
+def test_tool_output_cannot_overflow_the_budget(chat, sandbox):
+    call = call_text(chat, "print('x' * 50)")
+    budget = len(ids(chat, call)) + 10
+    (episode,), sampler = play(chat, sandbox, [call, ANSWER], max_tokens=budget)
+    assert (episode.stop, episode.response_length, len(sampler.requests)) == ("length", budget, 1)
+
+
+def test_an_id_beyond_the_tokenizer_ends_only_its_episode(chat, sandbox):
+    spare = [len(chat.tokenizer) + 1, *ids(chat, call_text(chat, "1"))]
+    episodes, _ = play(chat, sandbox, [spare], [ANSWER])
+    assert [episode.stop for episode in episodes] == ["unknown_token", "answer"]
+
+
+def test_a_slow_call_holds_up_no_other_episode(chat, sandbox, tmp_path):
+    # The first episode's call returns only once the second has made its second call.
+    flag = str(tmp_path / "flag")
+    waits = call_text(chat, f"import os, time\nwhile not os.path.exists({flag!r}): time.sleep(.01)")
+    sets = [call_text(chat, "1"), call_text(chat, f"open({flag!r}, 'w').close()"), ANSWER]
+    episodes, _ = play(chat, sandbox, [waits, ANSWER], sets)
+    assert episodes[0].calls[0].ok
+
+
+@only_fenced
+def test_a_stop_string_that_ends_inside_a_token(chat, sandbox):
+    call = ids(chat, call_text(chat, "1") + "\n")
+    assert chat.decode(call[-1:]) == "\n\n"
+    (episode,), _ = play(chat, sandbox, [call, ANSWER])
+    assert episode.tokens == chat.prompt("Q?") + call + chat.tool_reply("1") + ids(chat, ANSWER)
+
+
+@only_fenced
+def test_other_fences_are_not_calls(chat, sandbox):
+    script = ["```output\n7\n```\n", "```\n1\n```\n", call_text(chat, "2"), ANSWER]
+    (episode,), _ = play(chat, sandbox, script)
+    assert [call.code for call in episode.calls] == ["2"]
+
+
+@only_hermes
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{oops}</tool_call>",
+        "[]</tool_call>",
+        '{"name": "shell", "arguments": {"code": "1"}}</tool_call>',
+        '{"name": "code_interpreter", "arguments": "1"}</tool_call>',
+        '{"name": "code_interpreter", "arguments": {"code": "1"}}',
+    ],
+)
+def test_a_malformed_call_gets_an_error_reply(chat, sandbox, body):
+    scripts = [f"<tool_call>{body}{END}", ANSWER], [call_text(chat, "1"), ANSWER]
+    (bad, good), _ = play(chat, sandbox, *scripts)
+    assert "Malformed call" in chat.decode(bad.tokens) and bad.stop == "answer"
+    assert [call.ok for call in bad.calls + good.calls] == [False, True]
+
+
+@only_hermes
+def test_only_the_first_call_of_a_turn_runs(chat, sandbox):
+    both = call_text(chat, "1").removesuffix(END) + call_text(chat, "2")
+    (episode,), _ = play(chat, sandbox, [both, ANSWER])
+    assert [call.output for call in episode.calls] == ["1"]

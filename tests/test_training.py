@@ -1,0 +1,211 @@
+"""SFT and the RL update, on a tiny real model."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import END, call_text, ids, plain_logprobs, play, read_jsonl
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from chat import Chat, call_message
+from data import Problem, Trajectory, question_key
+from policy import Policy, pack, padded
+from recipes import Config
+from rollout import Agent, rollout
+from runlog import RunLog
+from sampler import TransformersSampler
+from sft import _schedule, make_examples, sft
+from train import _backward, _choose_problems, reinforce
+
+ANSWER = "\\boxed{42}" + END
+
+
+def gradient(policy):
+    flat = torch.cat([weight.grad.flatten() for weight in policy.model.parameters()])
+    policy.model.zero_grad()
+    return flat
+
+
+def trajectory(question="Q?", box="42", gold="42"):
+    messages = [
+        {"role": "user", "content": question},
+        call_message("", "6*7"),
+        {"role": "tool", "content": "42"},
+        {"role": "assistant", "content": f"\\boxed{{{box}}}"},
+    ]
+    return Trajectory(messages, gold)
+
+
+@pytest.fixture
+def policy(tiny_model):
+    return Policy(tiny_model, torch.float32)
+
+
+@pytest.fixture
+def episodes(chat, sandbox, policy):
+    """Four episodes of unequal length, with the policy's own log-probs."""
+    call = call_text(chat, "6 * 7")
+    scripts = [call, ANSWER], [ANSWER], [call, call, ANSWER], ["No idea." + END]
+    episodes, _ = play(chat, sandbox, *scripts)
+    for episode in episodes:
+        episode.logprobs = [0.0, *plain_logprobs(policy.model, episode.tokens).tolist()]
+    return episodes
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 400, 9999])
+def test_the_gradient_is_the_token_mean_however_it_is_cut(policy, episodes, micro_batch_tokens):
+    advantages = [1.0, -0.5, 0.7, 0.0]
+    total = sum(
+        -advantage * (plain_logprobs(policy.model, e.tokens) * torch.tensor(e.mask[1:])).sum()
+        for e, advantage in zip(episodes, advantages, strict=True)
+    )
+    (total / sum(sum(episode.mask) for episode in episodes)).backward()
+    expected = gradient(policy)
+    _backward(policy, None, episodes, advantages, Config(micro_batch_tokens=micro_batch_tokens))
+    torch.testing.assert_close(gradient(policy), expected, atol=1e-5, rtol=0)
+    assert expected.abs().max() > 1e-2
+
+
+def test_the_trained_ids_are_the_sampled_ids_and_tool_tokens_get_no_gradient(chat, sandbox, policy):
+    split = ids(chat, "a") + ids(chat, "b")
+    assert len(ids(chat, chat.decode(split))) == 1  # encoding the text again would merge them
+    first, second = split + ids(chat, call_text(chat, "6 * 7", "\n")), split + ids(chat, ANSWER)
+    (episode,), sampler = play(chat, sandbox, [first, second])
+    assert sampler.requests[1][1] == chat.prompt("Q?") + first + chat.tool_reply("42")
+
+    seen = {}
+
+    def watch_input(_module, inputs):
+        seen["tokens"] = inputs[0][0].tolist()
+
+    def watch_output(_module, _inputs, hidden):
+        hidden.register_hook(lambda grad: seen.update(grad=grad[0]))
+
+    policy.model.model.embed_tokens.register_forward_pre_hook(watch_input)
+    policy.model.model.norm.register_forward_hook(watch_output)
+    _backward(policy, None, [episode], [1.0], Config())
+    predicted = (seen["grad"].abs().sum(1) > 0).nonzero()[:, 0] + 1
+    assert seen["tokens"] == episode.tokens
+    assert [seen["tokens"][at] for at in predicted] == first + second
+
+
+def test_the_kl_term_pulls_towards_the_frozen_model(policy, episodes):
+    reference, cfg = policy.frozen_copy(), Config(kl_coef=1.0)
+    with torch.no_grad():
+        policy.model.model.norm.weight *= 1.5
+    before = _backward(policy, reference, episodes, [0.0] * 4, cfg)["kl"]
+    policy.step(1e-3, 1.0)
+    assert 0 < _backward(policy, reference, episodes, [0.0] * 4, cfg)["kl"] < before
+
+
+def test_void_episodes_can_be_masked(policy, episodes):
+    stats = _backward(policy, None, episodes[3:], [1.0], Config(mask_void=True))
+    assert stats["tokens"] == 0 and not gradient(policy).any()
+
+
+def test_tiny_updates_survive_bfloat16_compute(tiny_model):
+    policy = Policy(tiny_model, torch.bfloat16)
+    weight = policy.model.model.norm.weight
+    weight.data.fill_(0.02)
+    for _ in range(100):
+        weight.grad = torch.ones_like(weight)
+        policy.step(1e-6, max_grad_norm=100)
+    assert 0.02 - weight[0].item() == pytest.approx(1e-4, rel=0.01)
+
+
+def test_entropy_is_that_of_the_whole_distribution(policy):
+    (batch,) = pack([([1, 2, 3], [0, 0, 1])], 10)
+    logits = policy.model(torch.tensor([[1, 2]])).logits[0, -1] / 0.5
+    expected = torch.distributions.Categorical(logits=logits).entropy().item()
+    assert policy.score(batch, 0.5)[1].tolist() == [[0, 0, pytest.approx(expected, abs=1e-4)]]
+
+
+@pytest.fixture(scope="module", params=["fenced", "hermes"])
+def taught(request, tiny_model, tmp_path_factory):
+    """The tiny model after SFT: it calls the tool, then answers 42 or 43."""
+    cfg = Config(model=tiny_model, sft_epochs=250, sft_max_steps=None, sft_lr=1e-2)
+    chat, policy = Chat(tiny_model, request.param, ""), Policy(tiny_model, torch.float32)
+    rows = [trajectory(box=box, gold=box) for box in ("42", "43")]
+    sft(policy, make_examples(rows, chat, set(), cfg), cfg)
+    folder = tmp_path_factory.mktemp("taught") / "sft"
+    policy.save(folder, chat.tokenizer, chat.stop_ids)
+    return str(folder), chat, policy
+
+
+def test_the_export_is_a_plain_model_that_stops_at_the_end_of_a_turn(taught):
+    folder, chat, policy = taught
+    model, tokens = (
+        AutoModelForCausalLM.from_pretrained(folder),
+        chat.encode(trajectory().messages)[0],
+    )
+    torch.testing.assert_close(plain_logprobs(model, tokens), plain_logprobs(policy.model, tokens))
+    assert tokens[-1] in model.generation_config.eos_token_id
+    assert AutoTokenizer.from_pretrained(folder).chat_template == chat.tokenizer.chat_template
+
+
+def test_sampler_and_trainer_agree_over_multi_turn_episodes(taught, sandbox):
+    folder, chat, policy = taught
+    agent = Agent(chat, TransformersSampler(folder), sandbox, max_tokens=150, max_calls=2)
+    episodes = rollout(agent, ["Q?"] * 12, seed=0, temperature=1.3)
+    assert any(episode.calls and episode.reply for episode in episodes)
+    (batch,) = pack([(episode.tokens, episode.mask) for episode in episodes], 99999)
+    sampled = padded([episode.logprobs for episode in episodes])
+    assert (policy.score(batch, 1.3)[0] - sampled).abs().max() < 1e-3
+    assert (policy.score(batch, 1.0)[0] - sampled).abs().max() > 1e-2
+
+
+def run_rl(taught, sandbox, folder, **settings):
+    model, chat, _ = taught
+    cfg = replace(Config(problems_per_step=2, group_size=8, lr=1e-3), **settings)
+    agent = Agent(chat, TransformersSampler(model), sandbox, max_tokens=150, max_calls=2)
+    log = RunLog(str(folder), "rl")
+    log.start(cfg)
+    torch.manual_seed(0)
+    reinforce(Policy(model, torch.float32), agent, [Problem("Q?", "42")], log, cfg)
+    return read_jsonl(folder / "metrics.jsonl")
+
+
+def test_rl_learns_the_rewarded_answer(taught, sandbox, tmp_path):
+    steps = run_rl(taught, sandbox, tmp_path, steps=8)
+    assert steps[0]["accuracy"] < 0.7 and steps[-1]["accuracy"] + steps[-2]["accuracy"] > 1.7
+    assert max(step["logprob_gap"] for step in steps) < 1e-4  # the sampler gets each step's weights
+
+
+def test_the_clip_acts_only_with_several_updates(taught, sandbox, tmp_path):
+    for updates in (1, 2):
+        folder = tmp_path / str(updates)
+        (step,) = run_rl(taught, sandbox, folder, steps=1, updates_per_step=updates, lr=1e-2)
+        assert (step["clip_fraction"] > 0) == (updates > 1)
+
+
+def test_the_control_shuffles_within_groups(taught, sandbox, tmp_path):
+    run_rl(taught, sandbox, tmp_path, steps=1, shuffle_rewards=True)
+    records = read_jsonl(tmp_path / "episodes" / "step-0001.jsonl")
+    for group in (records[:8], records[8:]):
+        rewards = torch.tensor([record["reward"] for record in group])
+        true = ((rewards - rewards.mean()) / rewards.std()).tolist()
+        used = [record["advantage"] for record in group]
+        assert sorted(used) == pytest.approx(sorted(true), abs=1e-4)
+        assert used != pytest.approx(true, abs=1e-4)
+
+
+def test_sft_counts_what_it_drops(chat, tiny_model, capsys):
+    good = trajectory()
+    rows = [good, trajectory(gold=None), trajectory(box="41"), trajectory("held  OUT")]
+    rows += [trajectory("x" * 500), Trajectory(good.messages[:1]), Trajectory(good.messages[1:])]
+    cfg = Config(model=tiny_model, sft_max_tokens=400)
+    examples = make_examples(rows, chat, {question_key("Held out")}, cfg)
+    printed = capsys.readouterr().out
+    assert examples == [chat.encode(good.messages)] * 2
+    assert "kept 2 of 7" in printed and printed.count("dropped 1 ") == 5
+
+
+def test_rl_counts_what_it_drops(chat, capsys):
+    problems = [Problem(q, "1") for q in ("A b?", "A  b?", "a b? ", "Held out", "x" * 600)]
+    assert _choose_problems(problems, chat, {question_key("held out")}, Config()) == problems[:1]
+    assert "kept 1 of 5; dropped 2 (repeated); dropped 1 (in an eval" in capsys.readouterr().out
+
+
+def test_sft_schedule():
+    assert [_schedule(step, 20) for step in (0, 1, 2, 11)] == pytest.approx([0.5, 1, 1, 0.5])
+    assert _schedule(0, 1) == 1
