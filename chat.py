@@ -98,10 +98,11 @@ class Chat:
         """The tokens that come before the model's first turn."""
         return self.encode([*self._examples, {"role": "user", "content": question}])[0]
 
-    def find_call(self, turn: str) -> Call | None:
-        """The first call in a turn that the model wrote, if it has one."""
+    def find_call(self, turn: str, *, ended: bool) -> Call | None:
+        """The first call in what the model wrote. `ended`: it wrote its end-of-turn token too."""
         match = (_HERMES_CALL if self._hermes else _PYTHON_FENCE).search(turn)
-        if match is None:
+        # A hermes call ends its turn. A fenced call pauses it, and its output lands in the turn.
+        if match is None or ended != self._hermes:
             return None
         prose = turn[: match.start()].removesuffix("\n")
         if not self._hermes:
@@ -113,10 +114,6 @@ class Chat:
             return Call(prose, _code_of(function))
         except (ValueError, RecursionError) as error:
             return Call(prose, match[1], error=f"Malformed call: {error}")
-
-    def ends_with_call(self, ended_turn: bool) -> bool:
-        """A hermes call comes with the end of a turn; a fenced call comes before it."""
-        return ended_turn == self._hermes
 
     def tool_reply(self, output: str) -> list[int]:
         """The tokens between a call and the model's next turn."""

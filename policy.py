@@ -9,7 +9,7 @@ in one row. A token attends to its ancestors only, and scores as if its sequence
 The weights stay in float32 even when the compute is bfloat16, whose 8 bits of precision would
 round a typical RL update away.
 
-Imports: torch and transformers.
+Imports: torch and transformers; psutil to count cores.
 """
 
 import copy
@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from torch import Tensor
@@ -161,12 +162,26 @@ def prepare_process() -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError("nanotir runs in one process. Use accelerate launch --num_processes 1.")
     transformers.logging.disable_progress_bar()
-    if best_device() == "cpu" and platform.libc_ver()[0] == "glibc":
+    if best_device() != "cpu":
+        return
+    if _launcher_chose_one_thread():
+        allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else sys.maxsize
+        torch.set_num_threads(min(allowed, psutil.cpu_count(logical=False) or 1))
+    if platform.libc_ver()[0] == "glibc":
         # malloc gives each large tensor back to the system when it is freed, and the next one pays
-        # for fresh pages: up to a third of an update's time in a virtual machine. Keep the memory.
+        # for fresh pages, which is slow in a virtual machine. Keep the memory instead.
         mallopt, mmap_max, trim_threshold = ctypes.CDLL(None).mallopt, -4, -1
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, -1)
+
+
+def _launcher_chose_one_thread() -> bool:
+    """accelerate launch sets OMP_NUM_THREADS=1, which suits a GPU, unless the user gave a count."""
+    if os.environ.get("OMP_NUM_THREADS") != "1" or "ACCELERATE_MIXED_PRECISION" not in os.environ:
+        return False
+    launcher = psutil.Process(os.getppid())
+    given = "OMP_NUM_THREADS" in launcher.environ() or "cpu_threads" in str(launcher.cmdline())
+    return not given
 
 
 def check_model(model: str, episode_tokens: int = 0) -> int:

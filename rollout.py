@@ -136,7 +136,7 @@ def _take_turn(agent: Agent, episode: Episode, completion: Completion) -> Call |
     if completion.finish == "length":  # a call that the limit cut short must not run
         episode.stop = "length"
         return None
-    call = chat.find_call(episode.reply) if chat.ends_with_call(ended_turn) else None
+    call = chat.find_call(episode.reply, ended=ended_turn)
     if call and len(episode.calls) < agent.max_calls:
         return call
     if call:

@@ -181,15 +181,14 @@ class TransformersSampler:
         self._schedule()
         todo, device = self._cache.todo, self._model.device
         row_of = {slot: row for row, slot in enumerate(todo)}
+        tokens = [token for token, _ in todo.values()]
+        positions = [len(seen) - 1 for _, seen in todo.values()]
+        last_rows = [row_of[job.slots[-1]] for job in self._running]
         logits = self._model(
-            input_ids=torch.tensor([[token for token, _ in todo.values()]], device=device),
-            position_ids=torch.tensor(
-                [[len(seen) - 1 for _, seen in todo.values()]], device=device
-            ),
-            logits_to_keep=torch.tensor(
-                [row_of[j.slots[-1]] for j in self._running], device=device
-            ),
-            use_cache=False,
+            input_ids=torch.tensor([tokens], device=device),
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=torch.tensor(last_rows, device=device),
+            use_cache=False,  # transformers' own
             prefix_cache=self._cache,
         ).logits[0]  # (running, vocabulary)
 

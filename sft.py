@@ -51,6 +51,8 @@ def make_examples(
         else:
             examples.append((tokens, mask))
     report_selection(f"Trajectories in {cfg.trajectories}", len(examples), dropped)
+    if not any(m["role"] == "tool" for trajectory in trajectories for m in trajectory.messages):
+        print("warning: none of them has a call that we know, so SFT will not teach the tool.")
     too_long = sum(len(mask) - mask.index(1) > cfg.max_response_tokens for _, mask in examples)
     if too_long > len(examples) / 10:
         print(

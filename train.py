@@ -1,4 +1,4 @@
-"""train.py: the whole pipeline. Start reading at `reinforce`.
+"""train.py: the whole pipeline. Start reading at `train_rl`.
 
     evaluate -> SFT on trajectories -> evaluate -> RL on problems -> evaluate
 
@@ -38,7 +38,7 @@ from sft import make_examples, sft
 _GROUPS_SAVED = 8  # of each step, in episodes/
 
 
-def reinforce(
+def train_rl(
     policy: Policy, agent: Agent, problems: list[Problem], log: RunLog, cfg: Config
 ) -> None:
     """GRPO-TCR. The sampler must already hold the policy's weights."""
@@ -65,16 +65,12 @@ def reinforce(
         updates = []
         for share in torch.arange(len(groups)).tensor_split(cfg.updates_per_step):
             episodes = [episode for index in share for episode in groups[index][1]]
-            stats = _backward(
-                policy, reference, episodes, advantages[share].flatten().tolist(), cfg
-            )
+            stats = _backward(policy, reference, episodes, advantages[share].flatten(), cfg)
             updates.append(stats | {"grad_norm": policy.step(cfg.lr, cfg.max_grad_norm)})
         agent.sampler.load_weights(policy.weights())
 
-        seconds = {
-            "rollout_seconds": sampled - started,
-            "update_seconds": time.perf_counter() - sampled,
-        }
+        trained = time.perf_counter()
+        seconds = {"rollout_seconds": sampled - started, "update_seconds": trained - sampled}
         log.write_step({"step": step, **_metrics(groups, grades, advantages, updates), **seconds})
         log.write_episodes(f"step-{step:04d}", _records(agent.chat, groups, grades, advantages))
 
@@ -101,7 +97,7 @@ def _backward(
     policy: Policy,
     reference: Policy | None,
     episodes: list[Episode],
-    advantages: list[float],
+    advantages: Tensor,  # one for each episode
     cfg: Config,
 ) -> dict[str, float]:
     """Build up the gradient of one update, a micro-batch at a time. Stats are means over tokens."""
@@ -111,7 +107,7 @@ def _backward(
     for learns in (True, False):
         rows = [
             (episode, advantage)
-            for episode, advantage in zip(episodes, advantages, strict=True)
+            for episode, advantage in zip(episodes, advantages.tolist(), strict=True)
             if learns == bool(advantage or reference)
         ]
         sequences = [(episode.tokens, _loss_mask(episode, cfg)) for episode, _ in rows]
@@ -133,10 +129,11 @@ def _backward(
             )
             if learns:
                 loss.backward()
+            gap = (logprobs - old_logprobs)[batch.mask].abs()
+            stats["logprob_gap"] += gap.sum().item() / max(1, total_tokens)
+            stats["entropy"] += entropy.sum().item() / max(1, total_tokens)
             for name, value in loss_stats.items():
                 stats[name] += value
-            for name, values in (("entropy", entropy), ("logprob_gap", logprobs - old_logprobs)):
-                stats[name] += values[batch.mask].abs().sum().item() / max(1, total_tokens)
     return stats
 
 
@@ -151,7 +148,7 @@ def _metrics(
     advantages: Tensor,
     updates: list[dict[str, float]],
 ) -> dict[str, Any]:
-    tokens = [update["tokens"] or 1e-9 for update in updates]
+    tokens = [update["tokens"] or 1e-9 for update in updates]  # as weights, never all 0
     return {
         **{name: fmean(g[name] for group in grades for g in group) for name in grades[0][0]},
         **tool_use([episode for _, episodes in groups for episode in episodes]),
@@ -169,11 +166,9 @@ def _records(
     advantages: Tensor,
 ) -> Iterator[dict[str, Any]]:
     for group, (problem, episodes) in enumerate(groups[:_GROUPS_SAVED]):
-        for episode, grade, advantage in zip(
-            episodes, grades[group], advantages[group], strict=True
-        ):
+        for index, (episode, grade) in enumerate(zip(episodes, grades[group], strict=True)):
             record = episode_record(chat, problem, episode, bool(grade["accuracy"]))
-            yield record | grade | {"group": group, "advantage": advantage.item()}
+            yield record | grade | {"group": group, "advantage": advantages[group, index].item()}
 
 
 def _shuffled_forever(problems: list[Problem], seed: int) -> Iterator[Problem]:
@@ -213,21 +208,18 @@ def _main() -> None:
     with exit_on_bad_input():  # all that can be wrong with the input shows here, before any work
         prepare_process()
         cfg = parse_config(sys.argv[1:])
-        log, problems, sets = (
-            RunLog(cfg.out, cfg.recipe),
-            load_problems(cfg.problems),
-            load_sets(cfg),
-        )
+        log = RunLog(cfg.out, cfg.recipe)
+        problems, sets = load_problems(cfg.problems), load_sets(cfg)
         trajectories = None if cfg.trajectories is None else load_trajectories(cfg.trajectories)
         agent = load_agent(cfg)
         held_out = {question_key(problem.question) for own in sets.values() for problem in own}
         problems = _choose_problems(problems, agent.chat, held_out, cfg)
         examples = make_examples(trajectories, agent.chat, held_out, cfg) if trajectories else None
-        policy = Policy(cfg.model, compute_dtype(cfg.dtype), cfg.weight_decay)
+        dtype = compute_dtype(cfg.dtype)
+        policy = Policy(cfg.model, dtype, cfg.weight_decay)
         log.start(cfg)
-    print(
-        f"Training {cfg.model} on {best_device()} in {compute_dtype(cfg.dtype)}, into {log.folder}"
-    )
+    hardware = f"{best_device()}, {torch.get_num_threads()} threads, {dtype}"
+    print(f"Training {cfg.model} ({hardware}) into {log.folder}")
     torch.manual_seed(cfg.seed)
     scores: dict[str, Any] = {}
 
@@ -247,7 +239,7 @@ def _main() -> None:
             policy.save(log.folder / "sft", agent.chat.tokenizer, agent.chat.stop_ids)
             agent.sampler.load_weights(policy.weights())
             measure("sft")
-        reinforce(policy, agent, problems, log, cfg)
+        train_rl(policy, agent, problems, log, cfg)
         policy.save(log.folder / "model", agent.chat.tokenizer, agent.chat.stop_ids)
         records = measure("rl")
     if sets:

@@ -58,14 +58,18 @@ def test_a_written_call_is_found_again(chat):
         prose, code = ("".join(rng.choices(pieces, k=rng.randint(0, 8))) for _ in range(2))
         if "```" in prose + code:
             continue
-        call = chat.find_call(chat._write_turn(call_message(prose, code)))
+        call = chat.find_call(
+            chat._write_turn(call_message(prose, code)), ended=chat.format == "hermes"
+        )
         assert (call.prose, call.code, call.error) == (prose, code, None)
 
 
 def test_a_fence_inside_a_hermes_call_is_stripped(tiny_model):
     chat = Chat(tiny_model, "hermes", "")
     chat.format = "hermes"
-    assert chat.find_call(call_text(chat, "```python\nprint(1)\n```")).code == "print(1)"
+    assert (
+        chat.find_call(call_text(chat, "```python\nprint(1)\n```"), ended=True).code == "print(1)"
+    )
 
 
 def test_printed_control_tokens_stay_text(chat):

@@ -1,6 +1,7 @@
 """The scripts, as a user runs them."""
 
 import json
+import os
 import runpy
 import shutil
 import subprocess
@@ -8,12 +9,14 @@ import sys
 from dataclasses import fields
 
 import pytest
+import torch
 from helpers import ROOT, read_jsonl, run_script, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from data import load_trajectories
 from recipes import Config, parse_config
 
+LAUNCH = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
 METRICS = (
     "step reward accuracy entropy response_tokens tool_calls tool_success code_ratio truncated "
     "zero_variance_groups clip_fraction logprob_gap grad_norm rollout_seconds update_seconds"
@@ -33,8 +36,7 @@ def run(monkeypatch, tmp_path):
 
 
 def test_the_smoke_recipe_end_to_end(tmp_path):
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
-    command = [*launch, ROOT / "train.py", "--recipe", "smoke"]
+    command = [*LAUNCH, ROOT / "train.py", "--recipe", "smoke"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "95% interval" in done.stdout
@@ -148,3 +150,18 @@ def test_a_file_works_when_copied_alone(tmp_path, name):
     (tmp_path / "use.py").write_text(f"from {name} import *\n{USES[name]}\n")
     done = subprocess.run([sys.executable, "-E", "use.py"], cwd=tmp_path, capture_output=True)
     assert done.stdout.strip() == b"42", done.stderr
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available() or torch.get_num_threads() < 2, reason="needs a CPU with two cores"
+)
+def test_a_cpu_run_gets_every_core_unless_the_user_gives_a_count(tmp_path):
+    script = tmp_path / "threads.py"
+    script.write_text(
+        "import policy, torch\npolicy.prepare_process()\nprint(torch.get_num_threads())"
+    )
+    env = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"} | {
+        "PYTHONPATH": str(ROOT)
+    }
+    assert int(subprocess.check_output([*LAUNCH, script], env=env)) > 1
+    assert int(subprocess.check_output([*LAUNCH, script], env=env | {"OMP_NUM_THREADS": "1"})) == 1

@@ -15,7 +15,7 @@ from rollout import Agent, rollout
 from runlog import RunLog
 from sampler import TransformersSampler
 from sft import _schedule, make_examples, sft
-from train import _backward, _choose_problems, reinforce
+from train import _backward, _choose_problems, train_rl
 
 ANSWER = "\\boxed{42}" + END
 
@@ -54,7 +54,7 @@ def episodes(chat, sandbox, policy):
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 400, 9999])
 def test_the_gradient_is_the_token_mean_however_it_is_cut(policy, episodes, micro_batch_tokens):
-    advantages = [1.0, -0.5, 0.7, 0.0]
+    advantages = torch.tensor([1.0, -0.5, 0.7, 0.0])
     total = sum(
         -advantage * (plain_logprobs(policy.model, e.tokens) * torch.tensor(e.mask[1:])).sum()
         for e, advantage in zip(episodes, advantages, strict=True)
@@ -83,7 +83,7 @@ def test_the_trained_ids_are_the_sampled_ids_and_tool_tokens_get_no_gradient(cha
 
     policy.model.model.embed_tokens.register_forward_pre_hook(watch_input)
     policy.model.model.norm.register_forward_hook(watch_output)
-    _backward(policy, None, [episode], [1.0], Config())
+    _backward(policy, None, [episode], torch.ones(1), Config())
     predicted = (seen["grad"].abs().sum(1) > 0).nonzero()[:, 0] + 1
     assert seen["tokens"] == episode.tokens
     assert [seen["tokens"][at] for at in predicted] == first + second
@@ -93,13 +93,13 @@ def test_the_kl_term_pulls_towards_the_frozen_model(policy, episodes):
     reference, cfg = policy.frozen_copy(), Config(kl_coef=1.0)
     with torch.no_grad():
         policy.model.model.norm.weight *= 1.5
-    before = _backward(policy, reference, episodes, [0.0] * 4, cfg)["kl"]
+    before = _backward(policy, reference, episodes, torch.zeros(4), cfg)["kl"]
     policy.step(1e-3, 1.0)
-    assert 0 < _backward(policy, reference, episodes, [0.0] * 4, cfg)["kl"] < before
+    assert 0 < _backward(policy, reference, episodes, torch.zeros(4), cfg)["kl"] < before
 
 
 def test_void_episodes_can_be_masked(policy, episodes):
-    stats = _backward(policy, None, episodes[3:], [1.0], Config(mask_void=True))
+    stats = _backward(policy, None, episodes[3:], torch.ones(1), Config(mask_void=True))
     assert stats["tokens"] == 0 and not gradient(policy).any()
 
 
@@ -161,7 +161,7 @@ def run_rl(taught, sandbox, folder, **settings):
     log = RunLog(str(folder), "rl")
     log.start(cfg)
     torch.manual_seed(0)
-    reinforce(Policy(model, torch.float32), agent, [Problem("Q?", "42")], log, cfg)
+    train_rl(Policy(model, torch.float32), agent, [Problem("Q?", "42")], log, cfg)
     return read_jsonl(folder / "metrics.jsonl")
 
 
