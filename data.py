@@ -19,6 +19,7 @@ import os
 import re
 import signal
 import sys
+import unicodedata
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -66,7 +67,7 @@ def load_trajectories(source: _Source) -> list[Trajectory]:
 
 def question_key(question: str) -> str:
     """Two questions with the same key are the same problem: spacing and case do not count."""
-    return "".join(question.casefold().split())
+    return "".join(unicodedata.normalize("NFC", question).casefold().split())
 
 
 def _load(source: _Source, convert: Callable[[_Row], _Item]) -> list[_Item]:
@@ -93,10 +94,11 @@ def _load(source: _Source, convert: Callable[[_Row], _Item]) -> list[_Item]:
 def _read_rows(file: Path) -> list[tuple[str, Any]]:
     """Each row with its place in the file. JSON Lines and JSON are both a series of JSON values."""
     text = _read_text(file)
-    decoder, blank = json.JSONDecoder(), re.compile(r"\s*|$")
+    decoder, not_blank = json.JSONDecoder(), re.compile(r"\S")
     rows: list[tuple[str, Any]] = []
     line, previous, end = 1, 0, 0
-    while (start := blank.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+    while found := not_blank.search(text, end):
+        start = found.start()
         line, previous = line + text.count("\n", previous, start), start
         try:
             value, end = decoder.raw_decode(text, start)

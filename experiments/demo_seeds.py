@@ -1,8 +1,8 @@
 """Does RL beat SFT, and is it the reward that does it?
 
-    python experiments/demo_seeds.py [--out runs/seeds] [--seeds 0 1 2]
+    python experiments/demo_seeds.py [--out runs/seeds] [--seeds 0 1 2] [--control-seeds 0]
 
-Runs the demo with each seed. The control repeats RL from that seed's SFT model with the rewards
+Runs the demo with each seed. The control repeats RL from a seed's SFT model with the rewards
 shuffled within each group. Finished runs are reused. Prints a Markdown table.
 """
 
@@ -29,20 +29,21 @@ def run(script: str, out: Path, last_file: str, *flags: object) -> Path:
     return out / last_file
 
 
-def right_by_problem(folder: Path, seed: int) -> dict[str, np.ndarray]:
+def right_by_problem(folder: Path, seed: int, with_control: bool) -> dict[str, np.ndarray]:
     demo, control = folder / f"seed-{seed}", folder / f"control-{seed}"
     run("train.py", demo, "episodes/eval-rl.jsonl", "--seed", seed)
-    flags = ["--trajectories", "None", "--eval-problems", "None", "--shuffle-rewards"]
-    shuffled = run("train.py", control, "model", "--seed", seed, "--model", demo / "sft", *flags)
     files = {stage: demo / f"episodes/eval-{stage}.jsonl" for stage in ("base", "sft", "rl")}
-    files["control"] = run(
-        "evaluate.py", control / "eval", "episodes/eval.jsonl", "--seed", seed, "--model", shuffled
-    )
+    if with_control:
+        flags = ["--trajectories", "None", "--eval-problems", "None", "--shuffle-rewards"]
+        model = run("train.py", control, "model", "--seed", seed, "--model", demo / "sft", *flags)
+        files["control"] = run(
+            "evaluate.py", control / "eval", "episodes/eval.jsonl", "--seed", seed, "--model", model
+        )
     right = {
         stage: np.array([float(json.loads(line)["correct"]) for line in file.open()])
         for stage, file in files.items()
     }
-    return right | {f"{stage} - sft": right[stage] - right["sft"] for stage in ("rl", "control")}
+    return right | {f"{stage} - sft": right[stage] - right["sft"] for stage in list(right)[2:]}
 
 
 def cell(scores: np.ndarray) -> str:
@@ -54,13 +55,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/seeds"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--control-seeds", type=int, nargs="*", default=[0])
     args = parser.parse_args()
-    seeds = {f"seed {seed}": right_by_problem(args.out, seed) for seed in args.seeds}
-    print("| |", " | ".join([*seeds, "mean"]), "|")
-    print("|---" * (len(seeds) + 2) + "|")
-    for stage in next(iter(seeds.values())):
-        columns = [right[stage] for right in seeds.values()]
-        print(f"| {stage} |", " | ".join(map(cell, [*columns, np.mean(columns, axis=0)])), "|")
+    runs = [right_by_problem(args.out, seed, seed in args.control_seeds) for seed in args.seeds]
+    print("| |", " | ".join([*(f"seed {seed}" for seed in args.seeds), "mean"]), "|")
+    print("|---" * (len(runs) + 2) + "|")
+    for stage in max(runs, key=len):
+        cells = [cell(right[stage]) if stage in right else "" for right in runs]
+        in_all = all(stage in right for right in runs)
+        mean = cell(np.mean([right[stage] for right in runs], axis=0)) if in_all else ""
+        print(f"| {stage} |", " | ".join([*cells, mean]), "|")
 
 
 if __name__ == "__main__":

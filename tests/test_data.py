@@ -62,6 +62,12 @@ def test_a_bad_row_is_named(tmp_path, line, message):
         load_problems(tmp_path / "p.jsonl")
 
 
+def test_question_keys_ignore_how_a_question_was_typed():
+    assert (
+        question_key("Café\u00a0 1?") == question_key("cafe\u0301 1? ") != question_key("Café 2?")
+    )
+
+
 def test_fenced_text_and_openai_messages_read_alike(tmp_path):
     text = "Try.\n```python\nf(\n```\n```output\nError\n```\n"
     text += "```python\n1\n2\n```\n```output\n```\nDone"
