@@ -113,7 +113,7 @@ class Chat:
                 raise ValueError("</tool_call> is missing")
             return Call(prose, _code_of(function))
         except (ValueError, RecursionError) as error:
-            return Call(prose, match[1], error=f"Malformed call: {error}")
+            return Call(prose, "", error=f"Malformed call: {error}")
 
     def tool_reply(self, output: str) -> list[int]:
         """The tokens between a call and the model's next turn."""

@@ -36,13 +36,21 @@ def _collect(agent: Agent, problems: list[Problem], k: int, cfg: Config, out: Te
         options = {"seed": f"{cfg.seed} {start}", "temperature": cfg.temperature, "progress": title}
         for problem, episodes in sample_groups(agent, some, k, **options):
             for episode in episodes:
-                finished = episode.stop == "answer" and any(call.ok for call in episode.calls)
-                if finished and is_correct(episode.reply, problem.answer):
+                if _worth_keeping(problem, episode):
                     row = {"messages": _messages(problem, episode), "answer": problem.answer}
                     print(json.dumps(row), file=out, flush=True)
                     kept += 1
                     recovered += not all(call.ok for call in episode.calls)
     tqdm.write(f"Kept {kept} of {len(problems) * k} episodes; {recovered} recover from an error.")
+
+
+def _worth_keeping(problem: Problem, episode: Episode) -> bool:
+    return (
+        episode.stop == "answer"
+        and any(call.ok for call in episode.calls)
+        and all(call.code for call in episode.calls)  # a malformed call has no message form
+        and is_correct(episode.reply, problem.answer)
+    )
 
 
 def _messages(problem: Problem, episode: Episode) -> list[dict[str, Any]]:

@@ -101,6 +101,8 @@ def _main() -> None:
         cfg = parse_config(sys.argv[1:])
         if cfg.trajectories is None:
             raise ValueError("sft.py has nothing to train on. Pass --trajectories FILE.")
+        if {"--lr", "--steps"} & {word.partition("=")[0] for word in sys.argv}:
+            raise ValueError("--lr and --steps belong to RL. Use --sft-lr and --sft-max-steps.")
         log, trajectories = RunLog(cfg.out, "sft"), load_trajectories(cfg.trajectories)
         held_out = {
             question_key(p.question) for f in cfg.eval_problems or () for p in load_problems(f)

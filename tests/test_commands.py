@@ -82,6 +82,11 @@ def test_bad_input_gets_one_line_and_leaves_nothing(run, tiny_model, tmp_path, f
     assert not list(tmp_path.iterdir())
 
 
+def test_sft_refuses_the_rl_rate(run):
+    with pytest.raises(SystemExit, match="--sft-lr"):
+        run("sft.py", "--lr=1e-5")
+
+
 def test_own_files_twice_and_never_over_a_run(run, tiny_model, tmp_path):
     problems = write_jsonl(tmp_path / "own.jsonl", [{"problem": "1 + 1?", "answer": 2}])
     flags = ["--size", "smoke", "--model", tiny_model, "--problems", problems, "--kl-coef", "0.1"]

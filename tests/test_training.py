@@ -98,6 +98,13 @@ def test_the_kl_term_pulls_towards_the_frozen_model(policy, episodes):
     assert 0 < _backward(policy, reference, episodes, torch.zeros(4), cfg)["kl"] < before
 
 
+def test_an_update_without_signal_changes_nothing(policy, episodes):
+    before = [weight.clone() for _, weight in policy.weights()]
+    assert _backward(policy, None, episodes, torch.zeros(4), Config())["entropy"] > 0
+    assert policy.step(1.0, 1.0) == 0
+    assert all(map(torch.equal, before, (weight for _, weight in policy.weights())))
+
+
 def test_void_episodes_can_be_masked(policy, episodes):
     stats = _backward(policy, None, episodes[3:], torch.ones(1), Config(mask_void=True))
     assert stats["tokens"] == 0 and not gradient(policy).any()
