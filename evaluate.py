@@ -17,7 +17,7 @@ import argparse
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -34,6 +34,16 @@ from sampler import TransformersSampler
 from sandbox import Sandbox
 
 _Group = tuple[Problem, list[Episode]]
+
+
+@dataclass(frozen=True)
+class _Graded:
+    """A problem's episodes with their verdicts, kept because a comparison can take seconds."""
+
+    problem: Problem
+    episodes: list[Episode]
+    correct: list[bool]
+    majority: float
 
 
 def load_agent(cfg: Config, examples: Sequence[dict[str, Any]] = ()) -> Agent:
@@ -62,33 +72,39 @@ def evaluate(
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The scores over all sets, with each set's own under "sets"; and a record of each episode."""
     decoding = {"temperature": cfg.eval_temperature, "top_p": cfg.eval_top_p}
-    by_set = {
-        name: sample_groups(
+    by_set: dict[str, list[_Graded]] = {}
+    for name, problems in sets.items():
+        groups = sample_groups(
             agent, problems[: cfg.eval_limit], cfg.eval_k, seed=cfg.seed, progress=title, **decoding
         )
-        for name, problems in sets.items()
-    }
-    groups = [group for groups in by_set.values() for group in groups]
-    scores = _scores(groups) | {"sets": {name: _scores(own) for name, own in by_set.items()}}
+        by_set[name] = [_grade(problem, episodes) for problem, episodes in groups]
+    graded = [group for own in by_set.values() for group in own]
+    scores = _scores(graded) | {"sets": {name: _scores(own) for name, own in by_set.items()}}
     records = [
-        episode_record(agent.chat, problem, episode, is_correct(episode.reply, problem.answer))
-        for problem, episodes in groups
-        for episode in episodes
+        episode_record(agent.chat, group.problem, episode, correct)
+        for group in graded
+        for episode, correct in zip(group.episodes, group.correct, strict=True)
     ]
     return scores, records
 
 
-def _scores(groups: list[_Group]) -> dict[str, Any]:
-    k = len(groups[0][1])
-    right = [sum(is_correct(e.reply, p.answer) for e in episodes) for p, episodes in groups]
+def _grade(problem: Problem, episodes: list[Episode]) -> _Graded:
+    correct = [is_correct(episode.reply, problem.answer) for episode in episodes]
+    vote = majority([final_answer(episode.reply) for episode in episodes], problem.answer)
+    return _Graded(problem, episodes, correct, vote)
+
+
+def _scores(groups: list[_Graded]) -> dict[str, Any]:
+    k = len(groups[0].episodes)
+    right = [sum(group.correct) for group in groups]
     return {
         "avg": fmean(right) / k,
         "pass": fmean(pass_at_k(k, count, k) for count in right),
-        "maj": fmean(majority([final_answer(e.reply) for e in es], p.answer) for p, es in groups),
+        "maj": fmean(group.majority for group in groups),
         "k": k,
         "problems": len(groups),
         "interval": interval([count / k for count in right]),
-        **tool_use([episode for _, episodes in groups for episode in episodes]),
+        **tool_use([episode for group in groups for episode in group.episodes]),
     }
 
 
