@@ -11,6 +11,9 @@ There are two call formats. In both, the model writes the left side and we write
              print(6 * 7)                                 42
              ```                                          ```
 
+A base model has no chat template. It gets a dialogue in plain text, "User: ..." and "Assistant:
+...", which it may also end by closing its <answer> or by starting on the user's next line.
+
 A conversation is built piece by piece and never rendered again as a whole, because templates
 rewrite history (Qwen3's drops earlier reasoning). SFT and rollouts use the same pieces, so the
 model sees one format in both.
@@ -43,6 +46,13 @@ _TOOL = {
 }
 _PYTHON_FENCE = re.compile(r"```python[ \t]*\n(.*?)(?<=\n)```", re.DOTALL)
 _HERMES_CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|$)", re.DOTALL)
+_CODE = re.compile(r"```python.*?(\n```\n|(?P<still_open>\Z))", re.DOTALL)
+_DIALOGUE = (
+    "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}\n\n"
+    "{% elif m.role == 'user' %}User: {{ m.content }}\n"
+    "{% else %}Assistant:\n{{ m.content }}{{ eos_token }}\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
 _REPLY_MARK, _CONTENT_MARK = "@@reply@@", "@@content@@"
 
 
@@ -58,23 +68,34 @@ class Call:
 class Chat:
     """One model's tokenizer and one call format. The format "none" offers no tool.
 
-    `examples` are the messages of solved problems, shown before each question.
+    `examples` are the messages of solved problems, shown before each question. `plain` uses the
+    plain dialogue even if there is a chat template. We write `reply_start` for the model.
     """
 
     def __init__(
-        self, model: str, call_format: str, system_prompt: str, examples: Sequence[_Message] = ()
+        self,
+        model: str,
+        call_format: str,
+        system_prompt: str,
+        examples: Sequence[_Message] = (),
+        plain: bool = False,
+        reply_start: str = "",
     ) -> None:
         if call_format not in ("hermes", "fenced", "none"):
             raise ValueError(f"unknown call format {call_format!r}. Use hermes, fenced or none.")
         self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
-        if not self.tokenizer.chat_template:
-            raise ValueError(f"{model} has no chat template. Use an instruct model.")
+        if plain or not self.tokenizer.chat_template:  # it is saved with the trained model
+            bos = self.decode(self.tokenizer.encode(""))
+            self.tokenizer.chat_template = bos + _DIALOGUE
+        plain = _DIALOGUE in self.tokenizer.chat_template
+        self._endings = ("</answer>", "\nUser:") if plain else ()
+        self._reply_start = reply_start
         self._hermes, self._has_tool = call_format == "hermes", call_format != "none"
         self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._examples = list(examples)
         if self._hermes and "<tool_call>" not in self._render([{"role": "user", "content": "?"}]):
             raise ValueError(
-                f"the chat template of {model} has no <tool_call>. Pass --call-format fenced."
+                f"{model} has no chat template with <tool_call>. Pass --call-format fenced."
             )
 
         # The end of a turn is what the template puts after a reply. It need not be the eos token.
@@ -84,7 +105,6 @@ class Chat:
         if not self._end:
             raise ValueError(f"the chat template of {model} ends turns with no token. Use another.")
         self.stop_ids = tuple(sorted({added[self._end], self.tokenizer.eos_token_id} - {None}))
-        self.stop_strings = ("\n```\n",) if call_format == "fenced" else ()  # a closing fence
         self._frames = {
             "user": after_reply.removeprefix(self._end),
             "tool": self._after_reply("tool").removeprefix(self._end)
@@ -97,6 +117,19 @@ class Chat:
     def prompt(self, question: str) -> list[int]:
         """The tokens that come before the model's first turn."""
         return self.encode([*self._examples, {"role": "user", "content": question}])[0]
+
+    def stop_strings(self, turn: str, *, may_call: bool) -> tuple[str, ...]:
+        """Where to look at `turn` again. Reasoning stops where code opens, code where it closes."""
+        stops: tuple[str, ...] = self._endings
+        if may_call and self._has_tool and not self._hermes:
+            in_code = any(code["still_open"] is not None for code in _CODE.finditer(turn))
+            stops = ("```\n",) if in_code else ("```python", *stops)
+        # A sampler sees only new text, and a paused turn may hold the first half of a stop.
+        return tuple(s[n:] for s in stops for n in range(len(s)) if turn.endswith(s[:n]))
+
+    def has_ending(self, turn: str) -> bool:
+        """Has a plain dialogue's reply ended in words, without the end-of-turn token?"""
+        return any(ending in _CODE.sub("", turn) for ending in self._endings)
 
     def find_call(self, turn: str, *, ended: bool) -> Call | None:
         """The first call in what the model wrote. `ended`: it wrote its end-of-turn token too."""
@@ -168,13 +201,14 @@ class Chat:
     def _render(self, messages: Sequence[_Message]) -> str:
         tools = [_TOOL] if self._hermes else None
         try:
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=True, tokenize=False
             )
         except TemplateError as error:
             raise ValueError(
                 f"the chat template says: {error}. Try --system-prompt '' or --call-format fenced."
             ) from None
+        return text + self._reply_start
 
     def _framed(self, role: str, content: str) -> list[int]:
         return self._ids(self._frames[role].replace(_CONTENT_MARK, content))

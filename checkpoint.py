@@ -7,7 +7,7 @@ A save is written under another name and then renamed, and the one before it is 
 the highest number is always whole.
 
 No random state is saved, because there is none: the order of the data, the learning rate and
-every draw are functions of the seed and the step.
+every draw are functions of the seed and of counts in progress.json.
 
 Imports: policy.py and ranks.py; torch.distributed.checkpoint for the tensors.
 """
@@ -29,12 +29,15 @@ from ranks import RANK, RANKS, gather
 
 
 class Checkpoint:
-    """Restores `policy`, if `stage` was saved in this run folder. In a `with`, a stop saves."""
+    """Restores the models, if `stage` was saved in this run folder. In a `with`, a stop saves."""
 
-    def __init__(self, run_folder: Path, stage: str, policy: Policy) -> None:
+    def __init__(
+        self, run_folder: Path, stage: str, policy: Policy, critic: Policy | None = None
+    ) -> None:
         self.step = 0  # how many are finished
         self.notes: dict[str, Any] = {}  # whatever else the stage must remember, as JSON data
-        self._folder, self._stage, self._policy = run_folder / "checkpoint", stage, policy
+        self._folder, self._stage = run_folder / "checkpoint", stage
+        self._policy, self._critic = policy, critic
         self._number = max((int(path.name) for path in self._folder.glob("[0-9]*")), default=0)
         newest = self._folder / str(self._number)
         progress = json.loads((newest / "progress.json").read_text()) if self._number else {}
@@ -64,9 +67,10 @@ class Checkpoint:
         gather(None)
 
     def _transfer(self, save_or_load: Callable[..., Any], **place: Any) -> None:
+        state = self._policy.state() | ({"critic": self._critic.state()} if self._critic else {})
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")  # as we asked
-            save_or_load(self._policy.state(), no_dist=RANKS == 1, **place)
+            save_or_load(state, no_dist=RANKS == 1, **place)
 
     def __enter__(self) -> "Checkpoint":
         return self

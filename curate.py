@@ -21,7 +21,8 @@ from tqdm import tqdm
 
 from chat import call_message
 from data import Problem, Trajectory, load_problems, load_trajectories, question_key
-from evaluate import Group, load_agent, load_chat, load_sets
+from evaluate import load_agent, load_chat, load_sets
+from judge import Group
 from mix import mix
 from policy import compute_dtype
 from prm import HEURISTIC, ProcessRewardModel, heuristic_score

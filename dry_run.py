@@ -86,8 +86,11 @@ def _memory_plan(
         "optimizer": 8 * parameters / ranks,
         "frozen model for the KL term": 4 * parameters / ranks if cfg.kl_coef else 0,
     }
+    has_critic = cfg.advantage == "ppo"
+    if has_critic:
+        held["critic, with its optimizer"] = 12 * parameters / ranks
     training = {
-        "gradients": 4 * parameters / ranks,
+        "gradients": 4 * (1 + has_critic) * parameters / ranks,
         "layers in use": gathered if ranks > 1 else size * parameters * (size < 4),
         f"activations, {longest} tokens": _activations(config, cfg, size, longest),
         "attention mask of a micro-batch": 12 * cfg.micro_batch_tokens**2,

@@ -11,26 +11,24 @@ Each is averaged over the problems.
 
     python evaluate.py --model M --problems F [F ...] --k K [--limit N] --out DIR
 
-Imports: data, judge, reward and rollout; chat, policy, sandbox and the samplers for the agent.
+Imports: data, judge, metrics, reward and rollout; for the agent also chat, policy, sandbox and
+the samplers.
 """
 
 import argparse
 import math
-import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from chat import Chat
 from data import Problem, load_problems
-from judge import Verdict, judge, load_reward_function
+from judge import Group, Verdict, judge_all, load_reward_function, report_failures
+from metrics import episode_metrics
 from policy import check_model, compute_dtype
 from ranks import RANK, best_device, joined, own_cores, share
 from recipes import Config, exit_on_bad_input, parse_config
@@ -42,23 +40,10 @@ from sandbox import Sandbox
 from vllm_sampler import VllmSampler, why_not_vllm
 
 
-@dataclass(frozen=True)
-class Group:
-    """A problem's episodes with their verdicts, kept because a comparison can take seconds."""
-
-    problem: Problem
-    episodes: list[Episode]
-    verdicts: list[Verdict]
-
-    @property
-    def correct(self) -> list[bool]:
-        return [verdict.correct for verdict in self.verdicts]
-
-
 def load_chat(cfg: Config, examples: Sequence[dict[str, Any]] = ()) -> Chat:
     load_reward_function(cfg.reward_function)  # a mistake in it should show before any long work
     check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens)
-    return Chat(cfg.model, *cfg.prompting(), examples)
+    return Chat(cfg.model, examples=examples, **cfg.prompting())
 
 
 def episode_tokens(cfg: Config, chat: Chat, problems: Iterable[Problem]) -> int:
@@ -93,7 +78,8 @@ def load_agent(cfg: Config, chat: Chat, problems: Iterable[Problem] = ()) -> Age
     print(
         "Sandbox guards:", ", ".join(n for n, on in sandbox.protections().items() if on) or "none"
     )
-    return Agent(chat, sampler, sandbox, cfg.max_response_tokens, cfg.max_calls, cfg.deterministic)
+    budget = cfg.max_response_tokens, cfg.max_calls
+    return Agent(chat, sampler, sandbox, *budget, cfg.deterministic, cfg.budget_notice)
 
 
 def load_sets(cfg: Config) -> dict[str, list[Problem]]:
@@ -107,25 +93,16 @@ def sample_groups(
 
     `skipped` problems come before these, so that a list gets the same draws however it is cut.
     """
-    own_reward = load_reward_function(cfg.reward_function)
-
-    def grade(problem: Problem, episode: Episode) -> Verdict:
-        return judge(problem, episode, agent.sandbox, own_reward)
 
     def own_episodes(own: slice) -> list[tuple[Episode, Verdict]]:
         asked = [problem for problem in problems[own] for _ in range(k)]
         first = (skipped + own.start) * k
         episodes = rollout(agent, [p.question for p in asked], first_index=first, **options)
-        with ThreadPoolExecutor(own_cores()) as pool:  # our graders wait for other processes
-            verdicts = (map if own_reward else pool.map)(grade, asked, episodes)
-            return list(zip(episodes, verdicts, strict=True))
+        verdicts = judge_all(list(zip(asked, episodes, strict=True)), agent.sandbox, cfg)
+        return list(zip(episodes, verdicts, strict=True))
 
     episodes, verdicts = map(list, zip(*share(len(problems), own_episodes), strict=True))
-    if failures := [verdict.failure for verdict in verdicts if verdict.failure]:
-        summary = f"the grader failed on {len(failures)} of {len(verdicts)} episodes: {failures[0]}"
-        if own_reward and len(failures) == len(verdicts):
-            sys.exit(f"error: {summary}. Mend --reward-function, and run this again.")
-        tqdm.write(f"warning: {summary}. They count as wrong.")
+    report_failures(verdicts, cfg)
     parts = [slice(start, start + k) for start in range(0, len(episodes), k)]
     return [Group(p, episodes[own], verdicts[own]) for p, own in zip(problems, parts, strict=True)]
 
@@ -146,7 +123,7 @@ def evaluate(
         {"set": name} | episode_record(agent.chat, group.problem, episode, verdict)
         for name, own in by_set.items()
         for group, _ in own
-        for episode, verdict in zip(group.episodes, group.verdicts, strict=True)
+        for episode, verdict in group.judged
     ]
     return scores, records
 
@@ -175,21 +152,8 @@ def _scores(voted: list[tuple[Group, float]]) -> dict[str, Any]:
         "pass_interval": interval(passed),
         "maj_interval": interval(votes),
         "pass_at": {str(j): fmean(pass_at_k(k, count, j) for count in right) for j in fewer},
-        **accuracy_by_domain(groups),
-        **tool_use([episode for group in groups for episode in group.episodes]),
-        "grader_failures": grader_failures(groups),
+        **episode_metrics(groups),
     }
-
-
-def accuracy_by_domain(groups: Iterable[Group]) -> dict[str, float]:
-    right: dict[str, list[bool]] = {}
-    for group in groups:
-        right.setdefault(group.problem.domain, []).extend(group.correct)
-    return {f"accuracy_{domain}": fmean(right[domain]) for domain in sorted(right)}
-
-
-def grader_failures(groups: Iterable[Group]) -> int:
-    return sum(bool(verdict.failure) for group in groups for verdict in group.verdicts)
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
@@ -211,23 +175,6 @@ def interval(scores: Sequence[float]) -> list[float]:
     rng, values = np.random.default_rng(0), np.asarray(scores)
     means = [rng.choice(values, len(values)).mean() for _ in range(2000)]
     return np.percentile(means, [2.5, 97.5]).tolist()
-
-
-def tool_use(episodes: Sequence[Episode]) -> dict[str, Any]:
-    """How the episodes went, right or wrong."""
-    calls = [call for episode in episodes for call in episode.calls]
-    turns = [[len(list(run)) for own, run in groupby(e.mask) if own] for e in episodes]
-    before_call = [own[0] for own, episode in zip(turns, episodes, strict=True) if episode.calls]
-    return {
-        "tokens_per_turn": fmean(length for own in turns for length in own),
-        "tokens_before_call": fmean(before_call) if before_call else 0.0,
-        "response_tokens": fmean(episode.response_length for episode in episodes),
-        "tool_calls": len(calls) / len(episodes),
-        "tool_success": fmean(call.ok for call in calls) if calls else 0.0,
-        "code_ratio": fmean(bool(episode.calls) for episode in episodes),
-        "truncated": fmean(episode.stop == "length" for episode in episodes),
-        "stops": dict(Counter(episode.stop for episode in episodes)),
-    }
 
 
 def _main() -> None:

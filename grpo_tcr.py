@@ -7,6 +7,9 @@ their group's mean reward more likely. DemyAgent's "TCR" names three choices:
     C   clip-higher: the ratio may rise further than it may fall, which keeps entropy up
     R   overlong reward shaping: that one is a term of the reward, so it is not in this file
 
+Its two rivals in the paper are the same loss with other inputs. GRPO-T has a symmetric clip and a
+KL term. GRPO-SCR has one ratio for each episode: see `episode_means`.
+
 Imports: torch.
 """
 
@@ -71,3 +74,13 @@ def policy_loss(
     elif kl_coef:
         raise ValueError("kl_coef is above 0, so pass the frozen model's ref_logprobs too.")
     return loss.sum() / count, stats
+
+
+def episode_means(values: Tensor, mask: Tensor) -> Tensor:
+    """(B, T) -> (B, 1), which makes each episode one "token".
+
+    Pass every tensor of `policy_loss` through this, the mask too, for the sequence-level loss:
+    the ratio becomes exp(mean log-ratio), and N counts episodes.
+    """
+    mask = mask.bool()
+    return torch.where(mask, values, 0).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(1)

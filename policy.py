@@ -111,7 +111,7 @@ def padded(rows: Sequence[Sequence[float]]) -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True).to(best_device())
 
 
-class _Scorer(nn.Module):
+class Scorer(nn.Module):
     """A forward pass that ends in log-probs. 20,000 tokens' logits would take 12 GB a copy."""
 
     def __init__(self, model: Any) -> None:
@@ -129,14 +129,14 @@ class _Scorer(nn.Module):
         targets, which = batch.nodes[batch.mask].unique(return_inverse=True)
         parents = targets.scatter(0, which, batch.nodes.roll(1, dims=1)[batch.mask])
         states, tokens = hidden[parents], batch.tokens[targets]  # (M, hidden), (M,)
-        score: Any = self._score
+        score: Any = self.read_out
         if len(tokens) > LOGITS_CHUNK:  # drop each chunk's logits; the backward makes them again
-            score = partial(checkpoint, self._score, use_reentrant=False)
+            score = partial(checkpoint, self.read_out, use_reentrant=False)
         chunks = zip(states.split(LOGITS_CHUNK), tokens.split(LOGITS_CHUNK), strict=True)
         logprobs, entropy = zip(*(score(*chunk, temperature) for chunk in chunks), strict=True)
         return torch.cat(logprobs)[which], torch.cat(entropy)[which]
 
-    def _score(self, states: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def read_out(self, states: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         head = self.model.get_output_embeddings()
         logprobs = (head(states).float() / temperature).log_softmax(-1)  # (chunk, vocabulary)
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]
@@ -145,6 +145,8 @@ class _Scorer(nn.Module):
 
 
 class Policy:
+    scorer_type = Scorer
+
     def __init__(
         self,
         model: str,
@@ -154,7 +156,7 @@ class Policy:
     ) -> None:
         self.model: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         self.model.eval()  # dropout would make the ratio differ from 1
-        self._scorer = _Scorer(self.model)
+        self._scorer = self.scorer_type(self.model)
         layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
         if gradient_checkpointing:  # transformers' own switch does nothing in eval mode
             for layer in layers:

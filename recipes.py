@@ -19,10 +19,11 @@ _SAMPLES = Path(__file__).resolve().parent / "samples"
 
 @dataclass(frozen=True)
 class Config:
-    """SFT on tool trajectories, then GRPO-TCR. The defaults shown are those of --recipe."""
+    """SFT on tool trajectories, then RL. The defaults shown are those of --recipe."""
 
     recipe: str = "demo"
-    """The settings to start from: demo, smoke, grpo-tcr or demyagent-4b."""
+    """The settings to start from: demo, smoke, grpo-tcr, demyagent-4b, grpo-t, grpo-scr,
+    zerotir-reinforce, zerotir-ppo or zerorl."""
     size: Literal["demo", "smoke"] | None = None
     """Keep the recipe's algorithm, but take model, data, budgets and rates from this one."""
     out: str | None = None
@@ -36,7 +37,7 @@ class Config:
     """Check the data and settings, show a prompt and the memory plan, and train nothing."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face model with a chat template: a Hub id or a folder."""
+    """A Hugging Face model: a Hub id or a folder."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Compute precision; auto is bfloat16 where the hardware has it. Weights train in float32."""
     trajectories: str | None = str(_SAMPLES / "trajectories.jsonl")
@@ -59,19 +60,26 @@ class Config:
     """Comes before every question."""
     no_tool_prompt: str = "Reason step by step. Put the answer in \\boxed{}."
     """Takes its place with --no-tool."""
+    plain_dialogue: bool = False
+    """Prompt in plain text, as suits a base model. One with no chat template always gets that."""
+    reply_start: str = ""
+    """Written for the model at the start of its reply, as in <think>."""
     max_prompt_tokens: int = 512
     """RL leaves out problems with longer prompts."""
     max_response_tokens: int = 144
     """An episode's length budget, tool output included."""
     max_calls: int = 3
-    """An episode's call budget."""
+    """An episode's call budget (N_max)."""
+    budget_notice: str = ""
+    """Tells the model that its calls are spent; it then finishes with nothing more run. Without a
+    notice, one call too many ends the episode."""
     tool_timeout: float = 5.0
     """Seconds that one call may run."""
     max_tool_output: int = 256
     """Bytes of stdout, and of stderr, that the model sees of one call."""
     sampler: Literal["auto", "vllm", "transformers"] = "auto"
     """What generates; auto is vLLM where it is installed."""
-    sampler_batch: int = 48
+    sampler_batch: int = 96
     """Episodes that generate at the same time, on each rank."""
     sampler_memory: float = 0.6
     """The share of each GPU that vLLM takes while it samples."""
@@ -95,8 +103,22 @@ class Config:
     """Episodes per problem (G)."""
     updates_per_step: int = 2
     """The groups are dealt into this many updates. The clip acts from the second on."""
+    group_accuracy: tuple[float, float] | None = None
+    """LOW HIGH: train only on groups whose accuracy is in this range, and sample others for the
+    rest."""
+    max_refills: int = 3
+    """With --group-accuracy, a step samples about this many more batches at most."""
+    max_empty_steps: int = 5
+    """End the run when this many steps in a row have no group to train on."""
+    max_age: int = 0
+    """Above 0, a step does not wait for slow episodes: they carry over, for up to this many
+    steps."""
     temperature: float = 1.0
     """Sampling temperature in RL."""
+    advantage: Literal["grpo", "reinforce", "reinforce-baseline", "ppo"] = "grpo"
+    """What a reward is compared with: see ppo.py."""
+    sequence_ratio: bool = False
+    """One ratio and one loss term for each episode, not for each token."""
     lr: float = 2e-5
     """RL learning rate, constant."""
     clip_low: float = 0.2
@@ -111,6 +133,14 @@ class Config:
     """With --recompute-old-logprobs, the cap on a token's weight, trainer over sampler."""
     kl_coef: float = 0.0
     """Weight of the KL to the model that RL started from. Above 0, a frozen copy is loaded."""
+    gamma: float = 1.0
+    """PPO's discount for each token."""
+    lam: float = 1.0
+    """PPO's lambda: 1 trusts the reward, 0 the critic."""
+    critic_lr: float = 5e-5
+    """PPO's learning rate for the critic."""
+    critic_warmup: int = 2
+    """In this many first steps, PPO trains the critic alone."""
     weight_decay: float = 0.01
     """AdamW's, in both stages."""
     max_grad_norm: float = 1.0
@@ -121,10 +151,12 @@ class Config:
     """Compute each layer again in the backward pass: a third more work, far less memory."""
 
     reward_function: str | None = None
-    """FILE.py:NAME. NAME(problem, episode) grades in place of ours: True or False for +1 or -1, or
-    any number, where 1 or more counts as right."""
+    """FILE.py:NAME. NAME(problem, episode) grades in place of ours: True or False, or any number,
+    where 1 or more counts as right."""
+    wrong_reward: float = -1.0
+    """What a wrong answer earns. A right one earns 1."""
     tool_bonus: float = 0.1
-    """Reward per call in a wrong episode. 0 leaves a plain +1 or -1."""
+    """Reward per call in a wrong episode. 0 turns that off."""
     tool_bonus_cap: float = 0.4
     """The most that calls can earn."""
     tool_bonus_when_right: bool = False
@@ -156,19 +188,26 @@ class Config:
     collective_timeout: float = 7200.0
     """Seconds that a rank waits for the slowest one."""
 
-    def prompting(self) -> tuple[str, str]:
-        """The call format and the system prompt that are in force."""
-        return (
-            (self.call_format, self.system_prompt) if self.tool else ("none", self.no_tool_prompt)
-        )
+    def prompting(self) -> dict[str, Any]:
+        """The arguments of `Chat` that are in force."""
+        system_prompt = self.system_prompt if self.tool else self.no_tool_prompt
+        if self.tool and self.max_calls == 0 and self.budget_notice:  # spent from the start
+            system_prompt += "\n\n" + self.budget_notice
+        return {
+            "call_format": self.call_format if self.tool else "none",
+            "system_prompt": system_prompt,
+            "plain": self.plain_dialogue,
+            "reply_start": self.reply_start,
+        }
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
             if isinstance(value, int | float) and not isinstance(value, bool):
                 flag = "--" + name.replace("_", "-")
                 _require(math.isfinite(value), f"{flag} is {value}. Pass a finite number.")
-                _require(value >= 0, f"{flag} is {value}. It cannot be negative.")
-                _require(value > 0 or name in _MAY_BE_ZERO, f"{flag} is 0. Pass more than 0.")
+                signed = name == "wrong_reward"
+                _require(value >= 0 or signed, f"{flag} is {value}. It cannot be negative.")
+                _require(value != 0 or name in _MAY_BE_ZERO, f"{flag} is 0. Pass more than 0.")
         _require(
             self.group_size >= 2,
             "GRPO learns by comparing episodes of one problem. Pass --group-size 2 or more.",
@@ -197,14 +236,29 @@ class Config:
         )
         _require(self.eval_top_p <= 1, "--eval-top-p is a probability. Pass 1 or less.")
         _require(
-            self.tool_bonus_cap < 2,
-            "--tool-bonus-cap of 2 or more pays a wrong answer as well as a right one. Lower it.",
+            self.wrong_reward + (self.tool_bonus_cap if self.tool_bonus else 0) < 1,
+            "--wrong-reward plus --tool-bonus-cap pays a wrong answer as well as a right one. "
+            "Keep their sum below 1.",
+        )
+        _require(
+            max(self.gamma, self.lam) <= 1, "--gamma and --lam go from 0 to 1. Pass 1 or less."
+        )
+        _require(
+            not self.sequence_ratio or (self.advantage != "ppo" and not self.kl_coef),
+            "PPO's advantages and the KL are per token, so --sequence-ratio cannot use them. Pass "
+            "--no-sequence-ratio, or --advantage grpo --kl-coef 0.",
+        )
+        low, high = self.group_accuracy or (0, 1)
+        _require(
+            any(0 <= low <= n / self.group_size <= high <= 1 for n in range(self.group_size + 1)),
+            f"no group of {self.group_size} can have an accuracy from {low} to {high}. Pass "
+            "--group-accuracy two shares, as in 0.01 0.8.",
         )
 
 
 _MAY_BE_ZERO = set(
     "seed steps max_calls clip_low clip_high kl_coef weight_decay tool_bonus tool_bonus_cap "
-    "overlong_buffer eval_temperature".split()
+    "overlong_buffer eval_temperature max_refills max_age lam critic_warmup wrong_reward".split()
 )
 
 
@@ -222,6 +276,8 @@ _SMOKE: dict[str, Any] = {
     "problems_per_step": 2,
     "group_size": 4,
     "eval_limit": 4,
+    "max_refills": 1,
+    "critic_warmup": 1,
 }
 _GRPO_TCR = Config(  # DemyAgent's settings, for 8 GPUs of 80 GB
     recipe="grpo-tcr",
@@ -259,24 +315,100 @@ _GRPO_TCR = Config(  # DemyAgent's settings, for 8 GPUs of 80 GB
     eval_top_p=0.6,
     save_every=10,
 )
+_ZEROTIR_PROMPT = (
+    "A user asks a question, and an assistant solves it. The assistant reasons inside <think> "
+    "</think>, then gives the answer as <answer> \\boxed{...} </answer>."
+)
+_ZEROTIR = replace(  # ZeroTIR's settings, from its code
+    _GRPO_TCR,
+    recipe="zerotir-reinforce",
+    model="Qwen/Qwen2.5-7B",
+    trajectories=None,
+    problems="Open-Reasoner-Zero/orz_math_57k_collection",
+    call_format="fenced",
+    system_prompt=_ZEROTIR_PROMPT
+    + " It may run Python: a ```python block is run, and what it prints comes back in an "
+    "```output block.",
+    no_tool_prompt=_ZEROTIR_PROMPT,
+    plain_dialogue=True,
+    reply_start="<think>",
+    max_prompt_tokens=1024,
+    max_response_tokens=16000,
+    overlong_buffer=0,
+    max_calls=2,
+    budget_notice="No calls are left.",
+    tool_timeout=20.0,
+    max_tool_output=1536,
+    problems_per_step=128,
+    updates_per_step=1,
+    group_accuracy=(0.01, 0.8),  # at least one right
+    advantage="reinforce-baseline",
+    dual_clip=None,
+    critic_lr=5e-6,
+    critic_warmup=10,
+    weight_decay=0.0,
+    wrong_reward=0.0,
+    tool_bonus=0.0,
+)
 RECIPES = {
     "demo": Config(),
     "smoke": Config(recipe="smoke", **_SMOKE),
     "grpo-tcr": _GRPO_TCR,
     "demyagent-4b": replace(_GRPO_TCR, recipe="demyagent-4b", clip_high=0.315),
+    "grpo-t": replace(
+        _GRPO_TCR,
+        recipe="grpo-t",
+        clip_high=0.2,
+        kl_coef=0.001,
+        max_response_tokens=16384,
+        overlong_buffer=0,
+    ),
+    "grpo-scr": replace(
+        _GRPO_TCR,
+        recipe="grpo-scr",
+        sequence_ratio=True,
+        clip_low=0.0003,
+        clip_high=0.0004,
+        dual_clip=None,
+    ),
+    "zerotir-reinforce": _ZEROTIR,
+    "zerotir-ppo": replace(_ZEROTIR, recipe="zerotir-ppo", advantage="ppo"),
+    "zerorl": replace(_ZEROTIR, recipe="zerorl", tool=False),
 }
 
 # What --size keeps of a recipe.
 _ALGORITHM = (
     "recipe temperature clip_low clip_high dual_clip kl_coef weight_decay max_grad_norm "
     "tool_bonus tool_bonus_cap tool_bonus_when_right mask_void recompute_old_logprobs "
-    "max_importance_weight tool"
+    "max_importance_weight tool advantage sequence_ratio gamma lam wrong_reward group_accuracy "
+    "max_age budget_notice"
 ).split()
+
+# What --size gives a recipe that starts from a base model. Under the paper's prompt, one this
+# small is never right, so this prompt shows the format by example: once with code, once without.
+_WITHOUT_CODE = "User: What is 52 + 27?\nAssistant:\n52 + 27 = 79\n\\boxed{79}</answer>"
+_SMALL_BASE: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M",
+    "trajectories": None,
+    "problems": str(_SAMPLES / "arithmetic_train.jsonl"),
+    "eval_problems": (str(_SAMPLES / "arithmetic_test.jsonl"),),
+    "system_prompt": "The assistant may run Python, and boxes its answer.\n\n"
+    "User: What is 12 * 34?\nAssistant:\n```python\nprint(12 * 34)\n```\n```output\n408\n```\n"
+    "\\boxed{408}</answer>\n\n" + _WITHOUT_CODE,
+    "no_tool_prompt": "The assistant boxes its answer.\n\n"
+    "User: What is 12 * 34?\nAssistant:\n12 * 34 = 408\n\\boxed{408}</answer>\n\n" + _WITHOUT_CODE,
+    "plain_dialogue": True,
+    "max_response_tokens": 80,
+    "max_calls": 2,
+    "updates_per_step": 1,
+    "max_refills": 1,
+}
 
 # What a resumed run may change: these decide how the work is done and reported, not what it is.
 _FREE_ON_RESUME = (
     "recipe size out dry_run sampler sampler_batch sampler_memory micro_batch_tokens trackers "
-    "gradient_checkpointing eval_every keep_every save_every collective_timeout"
+    "gradient_checkpointing eval_every keep_every save_every collective_timeout max_refills "
+    "max_empty_steps"
 ).split()
 
 
@@ -286,7 +418,11 @@ def parse_config(argv: Sequence[str], defaults: dict[str, Any] | None = None) ->
     _require(name in RECIPES, f"unknown recipe {name!r}. Choose from: {', '.join(RECIPES)}.")
     config = RECIPES[name]
     if size in ("demo", "smoke"):
-        config = replace(RECIPES[size], **{field: getattr(config, field) for field in _ALGORITHM})
+        kept = {field: getattr(config, field) for field in _ALGORITHM}
+        if config.plain_dialogue:  # it has learnt these problems after 8 steps
+            kept |= _SMALL_BASE | {"steps": min(8, RECIPES[size].steps)}
+        kept |= {} if config.overlong_buffer else {"overlong_buffer": 0}
+        config = replace(RECIPES[size], **kept)
     start = _Unchecked(**asdict(config) | (defaults or {}))
     flags = tyro.cli(_Unchecked, args=list(argv), default=start, description=Config.__doc__)
     return Config(**asdict(flags))

@@ -39,8 +39,9 @@ from typing import Any
 _OnFailure = Callable[[str], object]
 
 
-def outcome_reward(correct: bool) -> float:
-    return 1.0 if correct else -1.0
+def outcome_reward(correct: bool, wrong: float = -1.0) -> float:
+    """ZeroTIR's whole reward is this, with wrong=0."""
+    return 1.0 if correct else wrong
 
 
 def tool_reward(

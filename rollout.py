@@ -31,7 +31,7 @@ from sandbox import Result, Sandbox
 Stop = Literal[
     "answer",  # the model ended its reply with a boxed answer or a program
     "no_answer",  # it ended its reply with neither of those, and no call
-    "calls",  # it made a call after its last allowed one
+    "calls",  # it made a call after its last allowed one, and there is no budget notice
     "length",  # the token budget ran out
     "unknown_token",  # it sampled an id that the tokenizer lacks (output layers are often padded)
 ]
@@ -47,6 +47,8 @@ class Agent:
     max_tokens: int  # for the whole response, tool output included
     max_calls: int
     deterministic: bool = False
+    # Follows the last allowed call's output. The model then finishes with nothing more run.
+    budget_notice: str = ""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,13 @@ class Episode:
         self.logprobs += logprobs or [0.0] * len(tokens)
 
 
+def new_episode(chat: Chat, question: str) -> Episode:
+    episode = Episode()
+    episode._append(chat.prompt(question))
+    episode.prompt_length = len(episode.tokens)
+    return episode
+
+
 def rollout(
     agent: Agent,
     questions: Sequence[str],
@@ -88,73 +97,98 @@ def rollout(
     progress: str | None = None,
     first_index: int = 0,
 ) -> list[Episode]:
-    """One episode for each question, in order. `progress` is the title of a progress bar.
-
-    An episode's draws depend on `seed` and on its index, which counts from `first_index`.
-    """
-    chat, sampler = agent.chat, agent.sampler
-    episodes = [Episode() for _ in questions]
-    running_code: dict[Future[Result], tuple[int, Call]] = {}
-    bar = tqdm(desc=progress, total=len(episodes), leave=False, disable=progress is None)
-
-    def go_on(index: int) -> None:
-        """Ask the model for more, unless the episode is over."""
-        episode = episodes[index]
-        room = agent.max_tokens - episode.response_length
-        if episode.stop is None and room == 0:
-            episode.stop = "length"
-        if episode.stop is not None:
-            bar.update()
-            return
-        turn = f"{seed} {first_index + index} {len(episode.tokens)}"
-        turn_seed = random.Random(turn).getrandbits(63)
-        stops = chat.stop_ids, chat.stop_strings
-        sampler.add(Request(index, episode.tokens, room, temperature, top_p, *stops, turn_seed))
-
-    for index, (episode, question) in enumerate(zip(episodes, questions, strict=True)):
-        episode._append(chat.prompt(question))
-        episode.prompt_length = len(episode.tokens)
-        go_on(index)
-
-    with bar:
-        while sampler.busy() or running_code:
-            for completion in sampler.step():
-                if call := _take_turn(agent, episodes[completion.id], completion):
-                    running_code[_start(agent.sandbox, call)] = (completion.id, call)
-                else:
-                    go_on(completion.id)
-            if not sampler.busy():  # wait for the tool only when there is nothing to generate
-                wait(running_code, None, ALL_COMPLETED if agent.deterministic else FIRST_COMPLETED)
-            elif agent.deterministic:
-                continue
-            for future in [future for future in running_code if future.done()]:
-                index, call = running_code.pop(future)
-                _take_output(agent, episodes[index], call, future.result())
-                go_on(index)
+    """One episode for each question, in order. `progress` is the title of a progress bar."""
+    episodes = [new_episode(agent.chat, question) for question in questions]
+    loop = Rollout(agent, seed, temperature, top_p)
+    for index, episode in enumerate(episodes, first_index):
+        loop.add(index, episode)
+    with tqdm(desc=progress, total=len(episodes), leave=False, disable=progress is None) as bar:
+        while loop.running:
+            loop.step()
+            bar.update(len(episodes) - len(loop.running) - bar.n)
     return episodes
 
 
-def _take_turn(agent: Agent, episode: Episode, completion: Completion) -> Call | None:
-    """Append what the model wrote. Return its call, if it made one that may run."""
-    chat = agent.chat
-    episode._append(completion.tokens, completion.logprobs)
-    if max(completion.tokens) >= len(chat.tokenizer):
-        episode.stop = "unknown_token"
-        return None
-    ended_turn = completion.finish == "stop_id"
-    episode.reply += chat.decode(completion.tokens[:-1] if ended_turn else completion.tokens)
-    if completion.finish == "length":  # a call that the limit cut short must not run
-        episode.stop = "length"
-        return None
-    call = chat.find_call(episode.reply, ended=ended_turn)
-    if call and len(episode.calls) < agent.max_calls:
-        return call
-    if call:
-        episode.stop = "calls"
-    elif ended_turn:
+class Rollout:
+    """Episodes under way. Each one's draws depend on `seed` and on its index."""
+
+    def __init__(self, agent: Agent, seed: int | str, temperature: float, top_p: float) -> None:
+        self.running: dict[int, Episode] = {}
+        self._agent, self._seed, self._sampling = agent, seed, (temperature, top_p)
+        self._calls: dict[int, tuple[Call, Future[Result]]] = {}
+
+    def add(self, index: int, episode: Episode) -> None:
+        """Start a new episode, or take up a paused one. It grows in place."""
+        self.running[index] = episode
+        self._go_on(index)
+
+    def step(self) -> None:
+        """Generate a token for all who can, and hand out the tool's results that have come."""
+        agent = self._agent
+        if agent.sampler.busy():
+            for completion in agent.sampler.step():
+                _take_tokens(agent.chat, self.running[completion.id], completion)
+                self._go_on(completion.id)
+            if agent.deterministic:
+                return
+        else:  # wait for the tool only when there is nothing to generate
+            results = [result for _, result in self._calls.values()]
+            wait(results, None, ALL_COMPLETED if agent.deterministic else FIRST_COMPLETED)
+        for index in [index for index, (_, result) in self._calls.items() if result.done()]:
+            call, result = self._calls.pop(index)
+            _take_output(agent, self.running[index], call, result.result())
+            self._go_on(index)
+
+    def pause(self) -> None:
+        """Free the sampler. Calls run on, and are picked up when their episodes are added again."""
+        for completion in self._agent.sampler.pause():
+            _take_tokens(self._agent.chat, self.running[completion.id], completion)
+        self.running = {}
+
+    def _go_on(self, index: int) -> None:
+        """End the episode, run its call, or ask the model for more."""
+        agent, chat, episode = self._agent, self._agent.chat, self.running[index]
+        spent, room = len(episode.calls) >= agent.max_calls, _room(agent, episode)
+        may_call = not (spent and agent.budget_notice)
+        call = chat.find_call(episode.reply, ended=_ended_turn(chat, episode)) if may_call else None
+        episode.stop = episode.stop or _stop_reason(chat, episode, call, spent, room)
+        if episode.stop:
+            del self.running[index]
+        elif call is None:
+            seed = random.Random(f"{self._seed} {index} {len(episode.tokens)}").getrandbits(63)
+            stops = chat.stop_ids, chat.stop_strings(episode.reply, may_call=may_call)
+            agent.sampler.add(Request(index, episode.tokens, room, *self._sampling, *stops, seed))
+        elif index not in self._calls:
+            self._calls[index] = call, _start(agent.sandbox, call)
+
+
+def _stop_reason(
+    chat: Chat, episode: Episode, call: Call | None, spent: bool, room: int
+) -> Stop | None:
+    if call is None and (_ended_turn(chat, episode) or chat.has_ending(episode.reply)):
         answered = "\\boxed" in episode.reply or "```python" in episode.reply
-        episode.stop = "answer" if answered else "no_answer"
-    return None  # with no stop set, a fence that was no call has closed, and the turn goes on
+        return "answer" if answered else "no_answer"
+    if room == 0:
+        return "length"
+    return "calls" if call and spent else None
+
+
+def _room(agent: Agent, episode: Episode) -> int:
+    return agent.max_tokens - episode.response_length
+
+
+def _ended_turn(chat: Chat, episode: Episode) -> bool:
+    return bool(episode.mask[-1]) and episode.tokens[-1] in chat.stop_ids
+
+
+def _take_tokens(chat: Chat, episode: Episode, completion: Completion) -> None:
+    """Append what the model wrote. A character can span two completions, so decode the turn."""
+    episode._append(completion.tokens, completion.logprobs)
+    if max(completion.tokens, default=0) >= len(chat.tokenizer):
+        episode.stop = "unknown_token"
+        return
+    turn = episode.tokens[len(episode.mask) - episode.mask[::-1].index(0) :]
+    episode.reply = chat.decode(turn[:-1] if _ended_turn(chat, episode) else turn)
 
 
 def _start(sandbox: Sandbox, call: Call) -> Future[Result]:
@@ -170,5 +204,6 @@ def _take_output(agent: Agent, episode: Episode, call: Call, result: Result) -> 
     output = (result.stdout + result.stderr).rstrip()
     episode.calls.append(ToolCall(call.prose, call.code, output, result.ok))
     episode.reply = ""
-    room = agent.max_tokens - episode.response_length
-    episode._append(agent.chat.tool_reply(output)[:room])
+    if len(episode.calls) == agent.max_calls and agent.budget_notice:
+        output += "\n" + agent.budget_notice
+    episode._append(agent.chat.tool_reply(output)[: _room(agent, episode)])

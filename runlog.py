@@ -15,6 +15,7 @@ Imports: ranks.py and recipes.py; accelerate for trackers; tqdm, to print above 
 import fcntl
 import hashlib
 import json
+import math
 import os
 import platform
 import shlex
@@ -38,7 +39,7 @@ _FORMAT_VERSION = 1
 _PACKAGES = ("torch", "transformers", "accelerate", "math-verify")
 _EPISODE_SETTINGS = (
     "call_format system_prompt max_prompt_tokens max_response_tokens overlong_buffer max_calls "
-    "tool_timeout max_tool_output tool no_tool_prompt"
+    "tool_timeout max_tool_output tool no_tool_prompt plain_dialogue reply_start budget_notice"
 ).split()
 _STEP_LINE = (
     "step {step:3d}  reward {reward:+.2f}  accuracy {accuracy:4.0%}  entropy {entropy:.2f}  "
@@ -123,7 +124,9 @@ class RunLog:
 
     def write_step(self, metrics: dict[str, Any]) -> None:
         self._append("metrics.jsonl", metrics, "rl")
-        tqdm.write(_STEP_LINE.format(**metrics))
+        tqdm.write(
+            _STEP_LINE.format(**{n: math.nan if v is None else v for n, v in metrics.items()})
+        )
 
     def write_step_eval(self, step: int, scores: dict[str, Any]) -> None:
         self._append("evals.jsonl", {"step": step} | scores, "eval")

@@ -19,16 +19,17 @@ Imports: torch and transformers.
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any, Literal, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-_NEW_TOKENS_PER_STEP = 256  # past this many prompt tokens, the next request waits a step
-_REQUESTS_PER_BLOCK = 8  # how many attend together
+_NEW_TOKENS_PER_STEP = 1024  # past this many prompt tokens, the next request waits a step
+_REQUESTS_PER_BLOCK = {"cpu": 8, "cuda": 64}  # how many attend together; a GPU pays for each call
 _SPARE_SLOTS = 8192  # finished requests keep their slots for a next turn, up to about this many
 
 
@@ -49,7 +50,7 @@ class Completion:
     id: int
     tokens: list[int]  # includes the stop id, or the whole token that completed a stop string
     logprobs: list[float]  # under the distribution that was sampled: after temperature and top-p
-    finish: Literal["stop_id", "stop_string", "length"]
+    finish: Literal["stop_id", "stop_string", "length", "paused"]
 
 
 class Sampler(Protocol):
@@ -61,6 +62,9 @@ class Sampler(Protocol):
 
     def busy(self) -> bool:
         """Is any request unfinished?"""
+
+    def pause(self) -> list[Completion]:
+        """End every unfinished request, and return what each has sampled so far."""
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Sample from these weights from now on. Every parameter must be given."""
@@ -79,6 +83,10 @@ class _Job:
     rng: random.Random
     logprobs: list[float] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)  # where each token is in the cache
+
+    def completion(self, finish: Any) -> Completion:
+        sampled = self.tokens[len(self.request.tokens) :]
+        return Completion(self.request.id, sampled, self.logprobs, finish)
 
 
 class _PrefixCache:
@@ -104,6 +112,7 @@ class _PrefixCache:
 
         One mask over all slots would be right too, but nearly all of it would be wasted.
         """
+        self._new_slots = torch.tensor(list(self.todo), device=device)
         paths, self._blocks = [seen for _, seen in self.todo.values()], []
         for start, end in pairwise(sorted({0, *ends, len(paths)})):
             block = paths[start:end]
@@ -118,7 +127,7 @@ class _PrefixCache:
         if len(stored) < len(self.slot_of):
             room = key_value.new_empty(len(self.slot_of), *key_value.shape[1:])
             stored = self._layers[layer] = torch.cat([stored, room])
-        stored[list(self.todo)] = key_value
+        stored[self._new_slots] = key_value
         attended = []
         for rows, slots, mask in self._blocks:
             keys, values = stored.index_select(0, slots).permute(1, 2, 0, 3)[:, None]
@@ -145,6 +154,12 @@ def _cached_attention(
     return attended[None], None
 
 
+def _few_rows_linear(layer: nn.Linear, rows: Tensor) -> Tensor:
+    """x W^T as (W x^T)^T. With few rows, a CPU spends half of the first on rearranging W."""
+    product = (layer.weight @ rows[0].T).T.contiguous()[None]
+    return product if layer.bias is None else product + layer.bias
+
+
 class TransformersSampler:
     """A `Sampler` with its own copy of the model. The model's generation config plays no part."""
 
@@ -167,6 +182,9 @@ class TransformersSampler:
             )
         self._model.set_attn_implementation("prefix_cache")
         self._model.to(device).eval()
+        for module in self._model.modules():
+            if type(module) is nn.Linear and (device, dtype) == ("cpu", torch.float32):
+                module.forward = partial(_few_rows_linear, module)  # type: ignore[method-assign]
         self._batch_size = batch_size
         self._waiting: dict[int, _Job] = {}
         self._running: list[_Job] = []
@@ -199,9 +217,12 @@ class TransformersSampler:
             prefix_cache=self._cache,
         ).logits[0]  # (running, vocabulary)
 
+        jobs = zip(self._running, logits, strict=True)
+        draws = [_draw(own, job.request, job.rng.random()) for job, own in jobs]
+        # One copy for all, since each would make the CPU wait for the GPU.
+        drawn, logprobs = (torch.cat(column).tolist() for column in zip(*draws, strict=True))
         finished, still_running = [], []
-        for job, job_logits in zip(self._running, logits, strict=True):
-            token, logprob = _draw(job_logits, job.request, job.rng.random())
+        for job, token, logprob in zip(self._running, drawn, logprobs, strict=True):
             job.tokens.append(token)
             job.logprobs.append(logprob)
             if completion := self._completion(job):
@@ -210,6 +231,10 @@ class TransformersSampler:
                 still_running.append(job)
         self._running = still_running
         return finished
+
+    def pause(self) -> list[Completion]:
+        jobs, self._running, self._waiting = [*self._running, *self._waiting.values()], [], {}
+        return [job.completion("paused") for job in jobs]
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -249,7 +274,7 @@ class TransformersSampler:
                 if not self._waiting or len(cache.todo) >= index + _NEW_TOKENS_PER_STEP:
                     break
                 self._running.append(self._waiting.pop(min(self._waiting)))
-            if index % _REQUESTS_PER_BLOCK == 0:
+            if index % _REQUESTS_PER_BLOCK[self._model.device.type] == 0:
                 ends.append(len(cache.todo))
             cache.place(self._running[index])
         cache.plan(ends, self._model.device)
@@ -257,25 +282,25 @@ class TransformersSampler:
     def _completion(self, job: _Job) -> Completion | None:
         request, sampled = job.request, job.tokens[len(job.request.tokens) :]
         if sampled[-1] in request.stop_ids:
-            return Completion(request.id, sampled, job.logprobs, "stop_id")
+            return job.completion("stop_id")
         for stop in request.stop_strings:
             # A token is a byte or more, so this many tokens hold the whole string.
             if stop in self._tokenizer.decode(sampled[-len(stop.encode()) - 1 :]):
-                return Completion(request.id, sampled, job.logprobs, "stop_string")
+                return job.completion("stop_string")
         if len(sampled) >= request.max_tokens:
-            return Completion(request.id, sampled, job.logprobs, "length")
+            return job.completion("length")
         return None
 
 
-def _draw(logits: Tensor, request: Request, uniform: float) -> tuple[int, float]:
+def _draw(logits: Tensor, request: Request, uniform: float) -> tuple[Tensor, Tensor]:
     """The token at which the cumulative probability passes `uniform`, and its log-prob."""
     probs = (logits.float() / (request.temperature or 1.0)).softmax(-1)
     if request.temperature == 0:
-        return int(probs.argmax()), float(probs.max().log())
+        return probs.argmax()[None], probs.max().log()[None]
     if request.top_p < 1:
         ranked, order = probs.sort(descending=True)
         probs[order[ranked.cumsum(-1) - ranked >= request.top_p]] = 0
         probs /= probs.sum()
     cumulative = probs.cumsum(-1, dtype=torch.float64)
-    token = int(torch.searchsorted(cumulative, uniform * cumulative[-1], right=True))
-    return token, float(probs[token].log())
+    token = torch.searchsorted(cumulative, uniform * cumulative[-1:], right=True)
+    return token, probs[token].log()

@@ -125,7 +125,7 @@ def _run(cfg: Config, log: RunLog) -> None:
         held_out = {question_key(problem.question) for own in sets for problem in own}
         log.check(cfg, trajectories=trajectories, eval_problems=sorted(held_out))
         check_model(cfg.model)
-        chat = Chat(cfg.model, *cfg.prompting())
+        chat = Chat(cfg.model, **cfg.prompting())
         examples = make_examples(trajectories, chat, held_out, cfg)
         if (log.folder / "sft").exists():
             return print(f"SFT is finished already, in {log.folder / 'sft'}")

@@ -18,7 +18,8 @@ from statistics import fmean
 from typing import Any
 
 from data import Problem
-from evaluate import Group, sample_groups
+from evaluate import sample_groups
+from judge import Group
 from ranks import RANK, RANKS, gather
 from recipes import Config, changed_settings
 from rollout import Agent

@@ -6,7 +6,7 @@
 
 One RL step:
 
-    problems -> rollout -> episodes -> rewards -> advantages -> loss -> policy -> sampler
+    problems -> rollout -> groups of episodes -> rewards -> advantages -> loss -> policy -> sampler
 
 Every rank runs all of this. Run the same command with the same --out, and it goes on from the
 last checkpoint.
@@ -14,110 +14,94 @@ last checkpoint.
 Imports: everything else.
 """
 
-import random
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from itertools import chain, count, islice
-from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm import tqdm, trange
 
+from advantages import make_rows
 from chat import Chat
 from checkpoint import Checkpoint
 from data import Problem, load_problems, load_trajectories, question_key
 from dry_run import dry_run
-from evaluate import (
-    Group,
-    accuracy_by_domain,
-    evaluate,
-    grader_failures,
-    load_agent,
-    load_chat,
-    load_sets,
-    sample_groups,
-    tool_use,
-)
-from grpo_tcr import group_advantages
-from judge import Verdict
+from evaluate import evaluate, load_agent, load_chat, load_sets
+from metrics import records, rollout_metrics, update_metrics
 from policy import Policy, compute_dtype
+from pool import Pool
 from ranks import RANK, RANKS, best_device, joined, stoppable
 from recipes import Config, exit_on_bad_input, parse_config
-from reward import overlong_penalty, tool_reward
-from rollout import Agent, Episode
-from runlog import RunLog, episode_record, report_selection, results_table
+from rollout import Agent
+from runlog import RunLog, report_selection, results_table
 from sft import make_examples, sft
 from sweep import filter_problems
-from update import backward, make_row, recompute_old_logprobs
-
-_GROUPS_SAVED = 8  # of each step, in episodes/
+from update import Models, load_models, recompute_old_logprobs, update
 
 _Sets = dict[str, list[Problem]]
-_Grades = list[list[dict[str, float]]]  # (P, G)
 
 
 def train_rl(
     policy: Policy, agent: Agent, problems: list[Problem], sets: _Sets, log: RunLog, cfg: Config
 ) -> None:
-    """GRPO-TCR, starting from the weights that `policy` was loaded or fine-tuned to."""
-    reference = Policy(_newest_model(log, cfg), compute_dtype(cfg.dtype)) if cfg.kl_coef else None
-    with Checkpoint(log.folder, "rl", policy) as done:
+    """Every algorithm's loop, from the weights that `policy` was loaded or fine-tuned to."""
+    models = load_models(policy, _newest_model(log, cfg), cfg)
+    with Checkpoint(log.folder, "rl", policy, models.critic) as done:
         log.rewind(done.step)
+        notes = done.notes  # they hold the step in hand, so a stop between updates loses nothing
+        pool = Pool(agent, problems, cfg, notes.get("pool"))
         for step in trange(done.step + 1, cfg.steps + 1, desc="rl", leave=False):
-            chosen = _problems_of_step(problems, step, cfg)
-            # The notes hold the step in hand, so a stop between its updates loses nothing.
-            done.notes = done.notes or _sample(policy, agent, chosen, step, log, cfg)
-            _learn(policy, reference, done.notes, cfg)
-            log.write_step(_step_metrics(done.notes))
+            if "work" not in notes:
+                notes.update(work=_sample(models, agent, pool, step, log, cfg), pool=pool.state())
+            work = notes["work"]
+            _learn(models, work, step, cfg)
+            log.write_step(work["metrics"] | update_metrics(work["updates"]))
 
             if _is_due(step, cfg.eval_every) and sets:
-                log.write_step_eval(
-                    step, _measure(policy, agent, sets, f"step-{step:04d}", log, cfg)
-                )
+                scores = _measure(policy, agent, sets, f"step-{step:04d}", log, cfg)
+                log.write_step_eval(step, scores)
             if _is_due(step, cfg.keep_every):
                 policy.save(log.folder / f"step-{step}", agent.chat.tokenizer, agent.chat.stop_ids)
-            done.step, done.notes = step, {}
+            done.step = step
+            notes["empty_steps"] = 0 if work["updates"] else notes.get("empty_steps", 0) + 1
+            del notes["work"]
+            if notes["empty_steps"] >= cfg.max_empty_steps:
+                done.save()
+                _give_up(notes["empty_steps"], work["metrics"]["accuracy"])
             if _is_due(step, cfg.save_every) or _is_due(step, cfg.keep_every) or step == cfg.steps:
                 done.save()
 
 
 def _sample(
-    policy: Policy, agent: Agent, problems: list[Problem], step: int, log: RunLog, cfg: Config
+    models: Models, agent: Agent, pool: Pool, step: int, log: RunLog, cfg: Config
 ) -> dict[str, Any]:
     """The first half of a step. Returns its metrics, and the rows of each update to do."""
     # Try each of P problems G times.
-    started, seed = time.perf_counter(), f"{cfg.seed} {step}"
-    agent.sampler.load_weights(policy.weights())
-    options: dict[str, Any] = {"seed": seed, "temperature": cfg.temperature}
-    groups = sample_groups(agent, problems, cfg.group_size, cfg, **options)
+    started = time.perf_counter()
+    agent.sampler.load_weights(models.policy.weights())
+    batch, dropped, counts = pool.take(step)
     agent.sampler.sleep()
+    sampled = time.perf_counter()
+    if len(batch) < cfg.problems_per_step:
+        tqdm.write(
+            f"warning: step {step} has only {len(batch)} of {cfg.problems_per_step} groups. "
+            f"--group-accuracy dropped {len(dropped)}, and --max-refills are used up."
+        )
 
-    # Judge each episode against the others of its group.
-    grades = [[_grade(*e, cfg) for e in zip(g.episodes, g.verdicts, strict=True)] for g in groups]
-    rewards = [[grade["reward"] for grade in group] for group in grades]
-    if cfg.shuffle_rewards:
-        rng = random.Random(seed)
-        rewards = [rng.sample(group, len(group)) for group in rewards]
-    advantages = group_advantages(torch.tensor(rewards))  # (P, G)
-    log.write_episodes(f"step-{step:04d}", _records(agent.chat, groups, grades, advantages))
+    # Judge each episode against the others, and deal the groups, whole, into updates.
+    rows = make_rows(models, batch, step, cfg)
+    shares = torch.arange(len(rows)).view(-1, cfg.group_size).tensor_split(cfg.updates_per_step)
+    todo = [[rows[index] for index in share.flatten()] for share in shares if len(share)]
 
-    # Deal the groups, whole, into updates.
-    rows = [
-        [make_row(*pair, cfg) for pair in zip(group.episodes, own, strict=True)]
-        for group, own in zip(groups, advantages.tolist(), strict=True)
-    ]
-    shares = torch.arange(len(groups)).tensor_split(cfg.updates_per_step)
-    metrics = {"step": step, **_rollout_metrics(groups, grades, advantages)}
-    metrics |= {"rollout_seconds": time.perf_counter() - started, "update_seconds": 0.0}
-    todo = [[row for index in share for row in rows[index]] for share in shares]
+    log.write_episodes(f"step-{step:04d}", records(agent.chat, batch, rows, cfg))
+    metrics = {"step": step, **rollout_metrics(batch + dropped, cfg), **counts}
+    metrics |= {"rollout_seconds": sampled - started}
+    metrics |= {"update_seconds": time.perf_counter() - sampled}
     return {"metrics": metrics, "todo": todo, "updates": []}
 
 
-def _learn(policy: Policy, reference: Policy | None, work: dict[str, Any], cfg: Config) -> None:
+def _learn(models: Models, work: dict[str, Any], step: int, cfg: Config) -> None:
     """The second half: make the better episodes more likely.
 
     After the first update the policy is no longer the one that sampled them, and the clip bounds
@@ -125,59 +109,20 @@ def _learn(policy: Policy, reference: Policy | None, work: dict[str, Any], cfg: 
     """
     started = time.perf_counter()
     if cfg.recompute_old_logprobs and not work["updates"]:
-        for rows in work["todo"]:
-            recompute_old_logprobs(policy, rows, cfg)
+        recompute_old_logprobs(models.policy, work["todo"], cfg)
     while work["todo"]:
-        stats = backward(policy, reference, work["todo"][0], cfg)
-        work["updates"].append(stats | {"grad_norm": policy.step(cfg.lr, cfg.max_grad_norm)})
+        work["updates"].append(update(models, work["todo"][0], step, cfg))
         del work["todo"][0]
     work["metrics"]["update_seconds"] += time.perf_counter() - started
 
 
-def _grade(episode: Episode, verdict: Verdict, cfg: Config) -> dict[str, float]:
-    terms = {
-        "outcome_reward": verdict.outcome,
-        "tool_reward": tool_reward(
-            verdict.correct,
-            len(episode.calls),
-            bonus=cfg.tool_bonus,
-            cap=cfg.tool_bonus_cap,
-            when_right=cfg.tool_bonus_when_right,
-        ),
-        "overlong_reward": overlong_penalty(
-            episode.response_length, cfg.max_response_tokens, cfg.overlong_buffer
-        ),
-    }
-    return {"reward": sum(terms.values()), "accuracy": float(verdict.correct), **terms}
-
-
-def _rollout_metrics(groups: list[Group], grades: _Grades, advantages: Tensor) -> dict[str, Any]:
-    return {
-        **{name: fmean(g[name] for group in grades for g in group) for name in grades[0][0]},
-        **tool_use([episode for group in groups for episode in group.episodes]),
-        **accuracy_by_domain(groups),
-        "grader_failures": grader_failures(groups),
-        "zero_variance_groups": (advantages == 0).all(1).float().mean().item(),
-    }
-
-
-def _step_metrics(work: dict[str, Any]) -> dict[str, Any]:
-    updates = work["updates"]
-    tokens = [update["tokens"] or 1e-9 for update in updates]  # as weights, never all 0
-    return work["metrics"] | {
-        **{n: fmean([u[n] for u in updates], tokens) for n in ("entropy", "clip_fraction", "kl")},
-        "logprob_gap": updates[0]["logprob_gap"],  # later updates see weights that have moved
-        "grad_norm": fmean(update["grad_norm"] for update in updates),
-    }
-
-
-def _records(
-    chat: Chat, groups: list[Group], grades: _Grades, advantages: Tensor
-) -> Iterator[dict[str, Any]]:
-    for at, group in enumerate(groups[:_GROUPS_SAVED]):
-        for index, (episode, grade) in enumerate(zip(group.episodes, grades[at], strict=True)):
-            record = episode_record(chat, group.problem, episode, group.verdicts[index])
-            yield record | grade | {"group": at, "advantage": advantages[at, index].item()}
+def _give_up(steps: int, accuracy: float) -> None:
+    sys.exit(
+        f"error: for {steps} steps in a row no group was within --group-accuracy, so nothing was "
+        f"learnt. The model is right {accuracy:.0%} of the time: give it "
+        f"{'easier' if accuracy < 0.5 else 'harder'} problems. Or resume this run, which is "
+        "saved, with more --max-refills or --max-empty-steps."
+    )
 
 
 def _is_due(step: int, every: int | None) -> bool:
@@ -199,13 +144,6 @@ def _newest_model(log: RunLog, cfg: Config) -> str:
     """The model that the last finished stage left."""
     saved = [log.folder / name for name in ("model", "sft") if (log.folder / name).exists()]
     return str(saved[0]) if saved else cfg.model
-
-
-def _problems_of_step(problems: list[Problem], step: int, cfg: Config) -> list[Problem]:
-    """The next few of an endless stream, which is shuffled anew for each epoch."""
-    epochs = (random.Random(f"{cfg.seed} {n}").sample(problems, len(problems)) for n in count())
-    end = step * cfg.problems_per_step
-    return list(islice(chain.from_iterable(epochs), end - cfg.problems_per_step, end))
 
 
 def _choose_problems(

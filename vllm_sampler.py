@@ -12,6 +12,7 @@ Imports: sampler.py for the request types; vllm, only once an engine is made.
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -87,6 +88,7 @@ class VllmSampler:
         self._weight_names = {name for name, _ in shapes.named_parameters()}
         self._engine, self._dtype, self._max_tokens = self._llm.llm_engine, dtype, max_tokens
         self._asleep = False
+        self._so_far: dict[int, Completion] = {}  # of each unfinished request
 
     def add(self, request: Request) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -106,16 +108,30 @@ class VllmSampler:
             detokenize=bool(request.stop_strings),
             skip_special_tokens=False,  # a stop string may hold one
             logprobs=0,  # the sampled token's alone
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA,  # an aborted request would return nothing
         )
         prompt: Any = {"prompt_token_ids": list(request.tokens)}
         self._engine.add_request(str(request.id), prompt, settings)
+        self._so_far[request.id] = Completion(request.id, [], [], "paused")
 
     def busy(self) -> bool:
         return self._engine.has_unfinished_requests()
 
     def step(self) -> list[Completion]:
-        return [_completion(output) for output in self._engine.step()] if self.busy() else []
+        finished = []
+        for output in self._engine.step() if self.busy() else ():
+            (new,), so_far = output.outputs, self._so_far[int(output.request_id)]
+            for token, logprobs in zip(new.token_ids, new.logprobs, strict=True):
+                so_far.tokens.append(token)
+                so_far.logprobs.append(logprobs[token].logprob)
+            if output.finished:
+                finished.append(replace(self._so_far.pop(so_far.id), finish=_finish(new)))
+        return finished
+
+    def pause(self) -> list[Completion]:
+        paused, self._so_far = self._so_far, {}
+        self._engine.abort_request(list(map(str, paused)))
+        return list(paused.values())
 
     def sleep(self) -> None:
         if self.busy():  # vLLM would drop the requests, yet go on reporting them as unfinished
@@ -155,14 +171,9 @@ class VllmSampler:
             self._llm.wake_up(tags=[part])
 
 
-def _completion(output: Any) -> Completion:
-    (sample,) = output.outputs
-    tokens = list(sample.token_ids)
-    logprobs = [own[token].logprob for token, own in zip(tokens, sample.logprobs, strict=True)]
+def _finish(sample: Any) -> Any:
     if sample.finish_reason == "length":
-        return Completion(int(output.request_id), tokens, logprobs, "length")
+        return "length"
     if sample.finish_reason != "stop":
         raise RuntimeError(f"vLLM ended a request with {sample.finish_reason!r}.")
-    by_string = isinstance(sample.stop_reason, str)
-    finish: Any = "stop_string" if by_string else "stop_id"
-    return Completion(int(output.request_id), tokens, logprobs, finish)
+    return "stop_string" if isinstance(sample.stop_reason, str) else "stop_id"

@@ -186,5 +186,22 @@ def write_files(folder: Path) -> None:
         (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def write_arithmetic(folder: Path) -> None:
+    """Bare sums, for a base model. It can do the smallest unaided, and the rest only with code."""
+    rng, seen = random.Random(0), {(12, "*", 34), (27, "+", 52)}  # the examples in its prompt
+    for name, count in {"arithmetic_test.jsonl": 96, "arithmetic_train.jsonl": 720}.items():
+        rows: list[dict[str, str]] = []
+        while len(rows) < count:
+            low, high = [(2, 19), (20, 99), (100, 999), (1000, 9999)][len(rows) % 4]
+            sign = "+-*"[len(rows) % 3]
+            b, a = sorted(rng.randint(low, high) for _ in range(2))
+            if (b, sign, a) not in seen:
+                seen.add((b, sign, a))
+                answer = {"+": a + b, "-": a - b, "*": a * b}[sign]
+                rows.append({"question": f"What is {a} {sign} {b}?", "answer": str(answer)})
+        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 if __name__ == "__main__":
-    write_files(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent)
+    for write in (write_files, write_arithmetic):
+        write(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent)

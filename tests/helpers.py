@@ -95,10 +95,11 @@ class ScriptedSampler:
 
     def __init__(self, chat, scripts):
         self.chat, self.scripts = chat, [list(script) for script in scripts]
-        self.requests, self.queue = [], []
+        self.requests, self.queue, self.stops = [], [], []
 
     def add(self, request):
         self.requests.append((request.id, list(request.tokens)))
+        self.stops.append(request.stop_strings)
         self.queue.append(request)
 
     def busy(self):
@@ -121,10 +122,10 @@ class ScriptedSampler:
         return Completion(request.id, tokens, [-1.0] * len(tokens), finish)
 
 
-def play(chat, sandbox, *scripts, max_tokens=2000, max_calls=3):
+def play(chat, sandbox, *scripts, max_tokens=2000, max_calls=3, notice=""):
     """Roll the scripts out through the real loop and the real sandbox."""
     sampler = ScriptedSampler(chat, scripts)
-    agent = Agent(chat, sampler, sandbox, max_tokens, max_calls)
+    agent = Agent(chat, sampler, sandbox, max_tokens, max_calls, budget_notice=notice)
     return rollout(agent, ["Q?"] * len(scripts), seed=0), sampler
 
 

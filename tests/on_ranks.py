@@ -8,10 +8,14 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
+from advantages import make_rows
+from judge import Group, Verdict
 from policy import Policy, _whole
 from ranks import RANK, RANKS, gather, joined, own_cores, share
 from recipes import Config
-from update import backward, recompute_old_logprobs
+from rollout import Episode
+from update import backward, load_models, recompute_old_logprobs
+from update import update as do_update
 
 # The (length, advantage) of each row. Each is a micro-batch, and these are dealt to the ranks.
 UPDATES = {
@@ -30,13 +34,13 @@ def update(model):
             {
                 "tokens": rng.choices(range(256), k=length),
                 "mask": [0, 1, *rng.choices([0, 1], k=length - 2)],
-                "advantage": advantage,
+                "advantages": [advantage] * length,
                 "sampler_logprobs": [-6.0] * length,
             }
             for length, advantage in shapes
         ]
         policy = Policy(model, torch.float32, 0.01, gradient_checkpointing=True)
-        recompute_old_logprobs(policy, rows, cfg)
+        recompute_old_logprobs(policy, [[], rows], cfg)
         stats = backward(policy, None, rows, cfg)
         named = dict(policy.model.named_parameters())
         grads = {n: _whole(w.grad).clone() for n, w in named.items() if w.grad is not None}
@@ -49,12 +53,26 @@ def update(model):
             held = gather(sum(tensor.numel() for tensor in own))
 
     policy, cfg = Policy(model, torch.bfloat16, 0, True), Config(micro_batch_tokens=1, clip_high=99)
-    backward(policy, None, [row | {"advantage": 1.0} for row in rows], cfg)
+    backward(policy, None, [row | {"advantages": [1.0] * len(row["mask"])} for row in rows], cfg)
     grad = torch.cat([_whole(weight.grad).flatten() for weight in policy.model.parameters()])
     policy.step(1e-4, 1.0)
     bfloat16 = {"grad": grad, "dtypes": {str(t.dtype) for t in policy.state().values()}}
     if RANK == 0:
         torch.save({"updates": results, "held": held, "bfloat16": bfloat16}, f"update-{RANKS}.pt")
+
+
+def critic(model):
+    cfg = Config(advantage="ppo", micro_batch_tokens=1, critic_warmup=0, critic_lr=1e-3)
+    models = load_models(Policy(model, torch.float32), model, cfg)
+    episodes = [Episode(list(range(n)), [0] + [1] * (n - 1), [-6.0] * n) for n in (9, 4, 20)]
+    groups = [Group(None, episodes, [Verdict(1.0), Verdict(0.0), Verdict(0.0)])]
+    for step in (1, 2):
+        rows = make_rows(models, groups, step, cfg)
+        stats = do_update(models, rows, step, cfg)
+    own = [t.to_local() if RANKS > 1 else t for t in models.critic.state().values() if t.dim()]
+    if RANK == 0:
+        held = sum(tensor.numel() for tensor in own)
+        torch.save({"rows": rows, "stats": stats, "held": held}, f"critic-{RANKS}.pt")
 
 
 def slow(seconds):

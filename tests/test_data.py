@@ -160,7 +160,7 @@ def test_public_trajectories(public_data, name, rows):
 def test_the_sample_problems_are_what_their_script_writes_and_never_repeat(tmp_path):
     assert run_script("samples/make_problems.py", tmp_path, cwd=tmp_path).returncode == 0
     keys = []
-    for name in ("teacher", "train", "dev", "test"):
+    for name in ("teacher", "train", "dev", "test", "arithmetic_train", "arithmetic_test"):
         rows = read_jsonl(ROOT / "samples" / f"{name}.jsonl")
         assert rows == read_jsonl(tmp_path / f"{name}.jsonl")
         keys += [question_key(row["question"]) for row in rows]

@@ -56,6 +56,16 @@ def test_the_export_of_two_ranks_is_a_plain_model(runs):
 
 
 @pytest.mark.slow
+def test_the_critic_is_sharded_and_learns_the_same(tiny_model, tmp_path):
+    for ranks in (1, 2):
+        Job("tests/on_ranks.py", 60, "critic", tiny_model, cwd=tmp_path, ranks=ranks).finish()
+    one, two = (torch.load(tmp_path / f"critic-{ranks}.pt") for ranks in (1, 2))
+    assert two.pop("held") == pytest.approx(one.pop("held") / 2, rel=0.01)
+    torch.testing.assert_close(two, one, atol=1e-4, rtol=0)
+    assert any(one["rows"][0]["old_values"])
+
+
+@pytest.mark.slow
 def test_a_slow_rank_is_waited_for_until_the_timeout(tmp_path):
     output = Job("tests/on_ranks.py", 60, "slow", 4, cwd=tmp_path, ranks=2).finish()
     assert output == f"all have [0, 1, 2, 3, 4] cores {max(1, own_cores() // 2)}\n"

@@ -1,6 +1,7 @@
 import pytest
-from helpers import END, call_text, ids, play
+from helpers import END, call_text, ids, play, save_tiny_model
 
+from chat import Chat
 from reward import is_correct
 
 ANSWER = "\\boxed{42}" + END
@@ -42,6 +43,39 @@ def test_the_call_budget(chat, sandbox):
     assert [(e.stop, len(e.calls)) for e in episodes] == [("calls", 2), ("answer", 2)]
 
 
+def test_with_a_notice_the_model_finishes_and_nothing_more_runs(chat, sandbox):
+    call = call_text(chat, "1")
+    script = [call, call, call.removesuffix(END) + ANSWER]
+    (episode,), sampler = play(chat, sandbox, script, max_calls=2, notice="No more.")
+    assert (episode.stop, len(episode.calls), sampler.stops[-1]) == ("answer", 2, ())
+    assert sampler.requests[2][1][-len(told := chat.tool_reply("1\nNo more.")) :] == told
+    assert chat.decode(episode.tokens).count("No more.") == 1
+
+
+@pytest.fixture
+def base_chat(tmp_path):
+    return Chat(save_tiny_model(tmp_path, template=None), "fenced", "Hi.", reply_start="<think>")
+
+
+def test_stop_strings_switch_between_reasoning_and_code(base_chat, sandbox):
+    script = ["So ```python", "\nprint('</answer>')\n```\n", "\\boxed{42}</answer>"]
+    (episode,), sampler = play(base_chat, sandbox, script)
+    reasoning = ("```python", "</answer>", "\nUser:")
+    assert sampler.stops == [reasoning, ("```\n",), reasoning]
+    assert base_chat.decode(sampler.requests[0][1]) == "Hi.\n\nUser: Q?\nAssistant:\n<think>"
+    assert (episode.calls[0].output, episode.stop) == ("</answer>", "answer")
+
+
+def test_a_base_model_ends_with_eos_or_with_the_users_line(base_chat, sandbox):
+    episodes, _ = play(base_chat, sandbox, ["\\boxed{1}<|endoftext|>"], ["Hmm.\nUser:"])
+    assert [episode.stop for episode in episodes] == ["answer", "no_answer"]
+
+
+def test_a_stop_string_that_a_pause_has_cut_still_stops(base_chat):
+    assert "thon" in base_chat.stop_strings("So ```py", may_call=True)
+    assert "`\n" in base_chat.stop_strings("```python\n1\n``", may_call=True)
+
+
 def test_a_call_cut_by_the_limit_does_not_run(chat, sandbox):
     call = call_text(chat, "1")
     (episode,), _ = play(chat, sandbox, [call], max_tokens=len(ids(chat, call)) - 1)
@@ -77,7 +111,7 @@ def test_a_stop_string_that_ends_inside_a_token(chat, sandbox):
 
 @only_fenced
 def test_other_fences_are_not_calls(chat, sandbox):
-    script = ["```output\n7\n```\n", "```\n1\n```\n", call_text(chat, "2"), ANSWER]
+    script = ["```output\n7\n```\n```\n1\n```\n" + call_text(chat, "2"), ANSWER]
     (episode,), _ = play(chat, sandbox, script)
     assert [call.code for call in episode.calls] == ["2"]
 

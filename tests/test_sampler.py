@@ -50,12 +50,15 @@ def test_logprobs_match_a_plain_forward_pass(tmp_path, monkeypatch, kind, settin
 
 def test_draws_follow_temperature_and_top_p():
     logits = torch.tensor([0.0, 1.0])
-    assert _draw(logits, Request(0, [], 1, 0.5), 0.9) == (1, pytest.approx(-0.1269, abs=1e-4))
+    token, logprob = _draw(logits, Request(0, [], 1, 0.5), 0.9)
+    assert (token.item(), logprob.item()) == (1, pytest.approx(-0.1269, abs=1e-4))
     assert _draw(logits, Request(0, [], 1, 0.0), 0.0)[0] == 1
     logits = torch.tensor([0.2, 0.5, 0.3]).log()
     for top_p, expected in [(1.0, {0: 16, 1: 40, 2: 24}), (0.6, {1: 50, 2: 30})]:
         request = Request(0, [], 1, top_p=top_p)
-        assert Counter(_draw(logits, request, (i + 0.5) / 80)[0] for i in range(80)) == expected
+        assert (
+            Counter(int(_draw(logits, request, (i + 0.5) / 80)[0]) for i in range(80)) == expected
+        )
 
 
 def test_episodes_differ_by_index_and_seed_though_the_model_ships_top_k_1(

@@ -121,3 +121,21 @@ def test_a_tensor_that_does_not_arrive_is_an_error(engine, sampler, lost):
     weights = [pair for pair in engine[1].named_parameters() if lost not in pair[0]]
     with pytest.raises(ValueError, match=f"did not arrive.*{lost}"):
         sampler.load_weights(weights)
+
+
+def test_a_pause_returns_what_was_sampled_and_frees_the_sampler(engine, sampler):
+    model = engine[1]
+    request = Request(0, [5, 6, 7], 50)
+    sampler.add(request)
+    assert not [completion for _ in range(6) for completion in sampler.step()]
+    sampler.add(Request(1, [5, 6], 50))
+    begun, waiting = sorted(sampler.pause(), key=lambda completion: completion.id)
+    assert (begun.finish, waiting.tokens, sampler.busy()) == ("paused", [], False)
+    assert 3 <= len(begun.tokens) <= 6
+    assert_matches(model, request, begun)
+    sampler.sleep()
+    sampler.load_weights(model.named_parameters())
+    again = Request(0, request.tokens + begun.tokens, 5)
+    (rest,) = drain(sampler, again)
+    assert len(rest.tokens) == 5
+    assert_matches(model, again, rest)

@@ -16,7 +16,7 @@ from rollout import Agent, rollout
 from runlog import RunLog
 from sampler import TransformersSampler
 from sft import _schedule, make_examples
-from train import _choose_problems, _problems_of_step, train_rl
+from train import _choose_problems, train_rl
 from update import backward, make_row, recompute_old_logprobs
 
 ANSWER = "\\boxed{42}" + END
@@ -28,8 +28,12 @@ def gradient(policy):
     return flat
 
 
+def row_of(episode, advantage, cfg):
+    return make_row(episode, cfg) | {"advantages": [advantage] * len(episode.tokens)}
+
+
 def backward_of(policy, reference, episodes, advantages, cfg):
-    rows = [make_row(*pair, cfg) for pair in zip(episodes, advantages.tolist(), strict=True)]
+    rows = [row_of(*pair, cfg) for pair in zip(episodes, advantages.tolist(), strict=True)]
     return backward(policy, reference, rows, cfg)
 
 
@@ -136,27 +140,23 @@ def test_chunks_and_checkpointing_change_no_number(tiny_model, policy, monkeypat
     assert (config.intermediate_size in widths) != checkpointing
 
 
-def test_recomputed_logprobs_start_the_ratio_at_1_and_weigh_by_the_gap(policy, episodes):
+@pytest.mark.parametrize("earlier_updates", [[], [[]]])  # the first needs no pass of its own
+def test_recomputed_logprobs_start_the_ratio_at_1_and_weigh_by_the_gap(
+    policy, episodes, earlier_updates
+):
     cfg = Config(recompute_old_logprobs=True, micro_batch_tokens=400)
-    rows = [make_row(episode, 1.0, cfg) for episode in episodes]
+    rows = [row_of(episode, 1.0, cfg) for episode in episodes]
     backward(policy, None, rows, cfg)
     plain = gradient(policy)
     for ratio, weight in [(1.5, 1.5), (5.0, 2.0)]:  # trainer over sampler; both are past the clip
         for row, episode in zip(rows, episodes, strict=True):
             shifted = [logprob - math.log(ratio) for logprob in episode.logprobs]
             row["sampler_logprobs"] = row["old_logprobs"] = shifted
-        recompute_old_logprobs(policy, rows, cfg)
+        recompute_old_logprobs(policy, [*earlier_updates, rows], cfg)
         stats = backward(policy, None, rows, cfg)
         assert stats["clip_fraction"] == 0
         assert stats["logprob_gap"] == pytest.approx(math.log(ratio), abs=1e-4)
         torch.testing.assert_close(gradient(policy), weight * plain, atol=1e-5, rtol=0)
-
-
-def test_each_epoch_has_every_problem_once_in_a_new_order():
-    cfg = Config(problems_per_step=3)
-    seen = [p for step in range(1, 8) for p in _problems_of_step(list(range(7)), step, cfg)]
-    epochs = [tuple(seen[start : start + 7]) for start in (0, 7, 14)]
-    assert all(sorted(epoch) == list(range(7)) for epoch in epochs) and len(set(epochs)) == 3
 
 
 def test_entropy_is_that_of_the_whole_distribution(policy):
@@ -200,7 +200,7 @@ def run_rl(taught, sandbox, folder, **settings):
 
 
 def test_rl_learns_the_rewarded_answer(taught, sandbox, tmp_path):
-    steps = run_rl(taught, sandbox, tmp_path, steps=8)
+    steps = run_rl(taught, sandbox, tmp_path, steps=6, group_size=16, lr=3e-4)
     assert steps[0]["accuracy"] < 0.7 and steps[-1]["accuracy"] + steps[-2]["accuracy"] > 1.7
     assert max(step["logprob_gap"] for step in steps) < 1e-4  # the sampler gets each step's weights
 

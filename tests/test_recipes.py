@@ -1,0 +1,138 @@
+"""Each recipe runs, resumes and learns, on a tiny model that has no chat template."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import Job, read_jsonl, save_tiny_model, trajectory, write_jsonl
+from safetensors.torch import load_file
+
+from chat import Chat
+from data import Trajectory
+from policy import Policy
+from recipes import RECIPES, Config, parse_config
+from sft import make_examples, sft
+
+PAPERS = [name for name in RECIPES if name not in ("demo", "smoke")]
+VARIANTS = ["zerotir-reinforce --advantage reinforce --kl-coef 0.01", "zerotir-ppo --max-age 2"]
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    """The model answers 42, 43 or 44, with a call or without. 42 is right."""
+    folder = tmp_path_factory.mktemp("base")
+    model = save_tiny_model(folder / "random", template=None)
+    rows = [trajectory(box=box, gold=box) for box in ("42", "43", "44")]
+    rows += [Trajectory(row.messages[::3], row.answer) for row in rows]
+    cfg = Config(model=model, sft_epochs=250, sft_max_steps=None, sft_lr=1e-2, save_every=999)
+    chat, policy = Chat(model, "fenced", ""), Policy(model, torch.float32)
+    sft(policy, make_examples(rows, chat, set(), cfg), cfg, folder)
+    chat.tokenizer.chat_template = None
+    policy.save(folder / "model", chat.tokenizer, chat.stop_ids)
+    problems = write_jsonl(folder / "problems.jsonl", [{"question": "Q?", "answer": 42}])
+    words = "--size smoke --sampler transformers --dtype float32 --deterministic --lr 1e-3"
+    words += " --critic-lr 3e-3 --trajectories None --eval-problems None"
+    words += f" --model {folder / 'model'} --problems {problems}"
+    return [*words.split(), "--system-prompt", "", "--no-tool-prompt", ""]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", PAPERS + VARIANTS)
+def test_it_improves_the_reward(run, flags, tmp_path, recipe):
+    more = "--steps 14 --group-size 12 --max-empty-steps 99 --save-every 99 --out run".split()
+    run("train.py", "--recipe", *recipe.split(), *flags, *more)
+    steps = read_jsonl(tmp_path / "run" / "metrics.jsonl")
+    first, last = (sum(step["reward"] for step in own) / 3 for own in (steps[:3], steps[-3:]))
+    assert last > first + 0.25, [step["reward"] for step in steps]
+
+
+@pytest.mark.parametrize(
+    "recipe, ranks",
+    [
+        pytest.param(
+            name, ranks, marks=[] if (name, ranks) == (VARIANTS[1], 1) else pytest.mark.slow
+        )
+        for name in PAPERS + VARIANTS
+        for ranks in (1, 2)
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(flags, tmp_path, recipe, ranks):
+    command = ["--recipe", *recipe.split(), *flags, "--lr", 1e-4]
+    for out, steps in [("whole", 3), ("resumed", 2), ("resumed", 3)]:
+        job = Job("train.py", *command, "--out", out, "--steps", steps, cwd=tmp_path, ranks=ranks)
+        output = job.finish()
+    assert "Resuming RL after step 2" in output
+    runs = tmp_path / "whole", tmp_path / "resumed"
+    whole, resumed = (read_jsonl(run / "metrics.jsonl") for run in runs)
+    for line in whole + resumed:
+        del line["rollout_seconds"], line["update_seconds"]
+    assert whole == resumed and whole[-1]["grad_norm"] > 0
+    assert ("value_loss" in whole[-1]) == ("ppo" in recipe)
+    weights = (load_file(run / "model" / "model.safetensors") for run in runs)
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_empty_steps_warn_are_logged_and_then_end_the_run(run, flags, tmp_path, capsys):
+    wrong = write_jsonl(tmp_path / "wrong.jsonl", [{"question": "Q?", "answer": 7}])
+    command = ["--recipe", "zerotir-ppo", *flags, "--problems", wrong, "--steps", 4, "--out", "run"]
+    with pytest.raises(SystemExit, match="3 steps in a row .* easier problems"):
+        run("train.py", *command, "--max-empty-steps", 3)
+    assert capsys.readouterr().out.count("has only 0 of 2 groups") == 3
+    run("train.py", *command, "--max-empty-steps", 9)
+    steps = read_jsonl(tmp_path / "run" / "metrics.jsonl")
+    assert [(s["step"], s["dropped_groups"], s["entropy"]) for s in steps] == [
+        (step, 4, None) for step in (1, 2, 3, 4)
+    ]
+
+
+def test_scaling_metrics_and_evaluating_the_export(run, flags, tmp_path):
+    more = "--steps 1 --group-size 16 --group-accuracy None --out run".split()
+    run("train.py", "--recipe", "zerotir-reinforce", *flags, *more)
+    (step,) = read_jsonl(tmp_path / "run" / "metrics.jsonl")
+    episodes = read_jsonl(tmp_path / "run" / "episodes" / "step-0001.jsonl")
+    assert {episode["reward"] for episode in episodes} == {0, 1}
+    for name, has_code in [("accuracy_with_code", True), ("accuracy_without_code", False)]:
+        right = [e["correct"] for e in episodes if bool(e["calls"]) == has_code]
+        assert step[name] == pytest.approx(sum(right) / len(right))
+    run("evaluate.py", "--model", "run/model", "--limit", 1, "--out", "scores")
+    config = json.loads((tmp_path / "scores" / "config.json").read_text())
+    assert (config["plain_dialogue"], config["budget_notice"]) == (True, "No calls are left.")
+
+
+def test_the_rivals_differ_from_tcr_in_what_the_paper_says():
+    tcr, t, scr = (RECIPES[name] for name in ("grpo-tcr", "grpo-t", "grpo-scr"))
+    assert (t.clip_low, t.clip_high, t.kl_coef, t.overlong_buffer) == (0.2, 0.2, 0.001, 0)
+    narrow = {"clip_low": 3e-4, "clip_high": 4e-4, "dual_clip": None, "sequence_ratio": True}
+    assert scr == replace(tcr, recipe="grpo-scr", **narrow)
+    assert parse_config(["--recipe", "grpo-t", "--size", "demo"]).overlong_buffer == 0
+
+
+@pytest.mark.parametrize("name", ["zerotir-reinforce", "zerotir-ppo", "zerorl"])
+def test_zerotir_starts_from_a_base_model_at_any_size(name):
+    paper, small = RECIPES[name], parse_config(["--recipe", name, "--size", "demo"])
+    assert (paper.model, small.model) == ("Qwen/Qwen2.5-7B", "HuggingFaceTB/SmolLM2-135M")
+    assert "orz_math_57k" in paper.problems and paper.advantage == small.advantage != "grpo"
+    for cfg in (paper, small):
+        assert (cfg.trajectories, cfg.wrong_reward, cfg.tool_bonus) == (None, 0, 0)
+        assert ("python" in cfg.prompting()["system_prompt"]) == (name != "zerorl")
+        spent = replace(cfg, max_calls=0).prompting()["system_prompt"]
+        assert spent.endswith(cfg.budget_notice) == (name != "zerorl")
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--group-accuracy 0.8 0.2", "no group of 8"),
+        ("--group-accuracy 0.01 0.1", "no group of 8"),
+        ("--group-accuracy 20 80", "two shares"),
+        ("--sequence-ratio --advantage ppo", "--no-sequence-ratio"),
+        ("--sequence-ratio --kl-coef 0.1", "--no-sequence-ratio"),
+        ("--wrong-reward 0.7", "sum below 1"),
+        ("--lam 2", "from 0 to 1"),
+        ("--max-age -1", "negative"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(flags, message):
+    with pytest.raises(ValueError, match=message):
+        parse_config(flags.split())
