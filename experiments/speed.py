@@ -1,0 +1,200 @@
+"""One RL step with a tool, here and in TRL's GRPOTrainer.
+
+    pip install trl==1.20.0
+    python experiments/speed.py --out FILE [--runs 5] [flags of train.py]
+
+Teaches the model a workload, then starts a process for TRL and one for each of our samplers. They
+take turns to do a step. FILE gets every step, their medians, and under "speedup" TRL's seconds for
+a trained token over ours, by sampler and workload.
+"""
+
+import argparse
+import json
+import multiprocessing
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from speed_workload import WORKLOADS, Meter, problems, settings, teach
+
+import pool
+from evaluate import load_agent, load_chat
+from policy import Policy, compute_dtype
+from ranks import joined, own_cores
+from recipes import Config, exit_on_bad_input, parse_config
+from runlog import RunLog
+from train import train_rl
+from vllm_sampler import why_not_vllm
+
+Step = dict[str, float]
+PARTS = ("sampling", "tool", "grading", "update", "weight_sync")
+DEFAULTS = {"call_format": "hermes", "problems_per_step": 4, "updates_per_step": 1, "lr": 1e-6}
+DEFAULTS |= {"tool_bonus": 0.0, "steps": 999, "save_every": 999, "sft_batch": 4, "sft_lr": 3e-4}
+DEFAULTS |= {"micro_batch_tokens": 4096 if torch.cuda.is_available() else Config.micro_batch_tokens}
+
+
+def run_ours(meter: Meter, cfg: Config, tool_seconds: float = 0.0) -> None:
+    """The real `train_rl`, with clocks around its parts."""
+    chat = load_chat(cfg)
+    agent: Any = load_agent(cfg, chat)
+    policy, submit = Policy(cfg.model, compute_dtype(cfg.dtype)), agent.sandbox.submit
+    if tool_seconds:
+        agent.sandbox.submit = lambda code: submit(
+            f"import time; time.sleep({tool_seconds})\n{code}"
+        )
+    parts = dict.fromkeys(("add", "step"), "sampling") | {"load_weights": "weight_sync"}
+    for method, part in (parts | {"sleep": "weight_sync"}).items():
+        setattr(agent.sampler, method, meter.timed(part, getattr(agent.sampler, method)))
+    pool.judge_all = meter.timed("grading", pool.judge_all)
+    policy.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: meter.totals.update(computed_tokens=inputs[0].numel())
+    )
+
+    class Log(RunLog):
+        def write_episodes(self, name: str, records: Any) -> None:
+            super().write_episodes(name, records := list(records))
+            prompt = sum(record["prompt_length"] for record in records) / len(records)
+            meter.totals["prompt_tokens"] += round(prompt * cfg.problems_per_step * cfg.group_size)
+
+        def write_step(self, metrics: dict[str, Any]) -> None:
+            episodes, totals = cfg.problems_per_step * cfg.group_size, meter.totals
+            totals["calls"] += round(metrics["tool_calls"] * episodes)
+            totals["response_tokens"] += round(metrics["response_tokens"] * episodes)
+            totals["trained_tokens"] += metrics["trained_tokens"]
+            totals["rollout"] += metrics["rollout_seconds"] - totals["grading"]
+            meter.report()
+
+    with agent.sandbox, tempfile.TemporaryDirectory() as folder, Log(folder, "") as log:
+        log.start(cfg)
+        meter.wait()
+        train_rl(policy, agent, problems(cfg.max_calls), {}, log, cfg)
+
+
+def _work(function: Callable[..., None], *arguments: Any) -> None:
+    with joined(60):  # the same threads and allocator settings for all
+        function(*arguments)
+
+
+@contextmanager
+def contender(function: Callable[..., None], *arguments: Any) -> Iterator[Callable[[], Step]]:
+    """Starts `function(meter, *arguments)` in a process, and yields what makes it do a step."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(
+        target=_work, args=(function, Meter(theirs), *arguments)
+    )
+    process.start()
+    theirs.close()
+
+    def step() -> Step:
+        ours.send(True)
+        done = dict.fromkeys(["rollout", *PARTS], 0.0) | ours.recv()
+        # Tool time is what sampling did not hide, with the loop's own work.
+        done["tool"] = done["rollout"] - done["sampling"] - done["weight_sync"]
+        done["update"] = done["seconds"] - done["rollout"] - done["grading"]
+        return done
+
+    try:
+        ours.recv()
+        yield step
+        ours.send(False)
+        process.join(30)
+    except EOFError:
+        raise SystemExit(f"error: {function.__name__} failed; its message is above.") from None
+    finally:
+        process.kill()
+
+
+def taught_model(cfg: Config, folder: Path) -> Config:
+    if not (folder / "sft").exists():
+        process = multiprocessing.get_context("spawn").Process(
+            target=_work, args=(teach, cfg, folder)
+        )
+        process.start()
+        process.join()
+    if not (folder / "sft").exists():
+        raise SystemExit("error: the SFT failed; its message is above.")
+    return replace(cfg, model=str(folder / "sft"))
+
+
+def hardware(cfg: Config) -> dict[str, Any]:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
+    machine = {"device": device, "cores": own_cores(), "dtype": str(compute_dtype(cfg.dtype))}
+    return machine | {name: version(name) for name in ("torch", "transformers")}
+
+
+def race(cfg: Config, args: argparse.Namespace) -> dict[str, list[Step]]:
+    from speed_trl import run_trl
+
+    with ExitStack() as stack:
+        trl = contender(run_trl, cfg, args.trl_generation, args.trl_micro_batch)
+        ours = {name: contender(run_ours, replace(cfg, sampler=name)) for name in args.samplers}
+        sides = {name: stack.enter_context(side) for name, side in ({"trl": trl} | ours).items()}
+        steps: dict[str, list[Step]] = {name: [] for name in sides}
+        for _ in range(args.runs):
+            for name, step in sides.items():
+                steps[name].append(step())
+                print(name, {key: round(v, 2) for key, v in steps[name][-1].items()}, flush=True)
+    return steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--samplers", nargs="*", choices=["transformers", "vllm"])
+    parser.add_argument("--taught", type=Path, help="keep the taught model here, for another run")
+    parser.add_argument(
+        "--trl-generation", choices=["generate", "continuous", "vllm"], default="generate"
+    )
+    parser.add_argument(
+        "--trl-micro-batch", type=int, default=32 if torch.cuda.is_available() else 4
+    )
+    args, flags = parser.parse_known_args()
+    with exit_on_bad_input():
+        cfg = parse_config(flags, DEFAULTS)
+        try:
+            from speed_trl import trl_settings
+        except ImportError as error:
+            raise ValueError(f"{error}. This needs TRL: pip install trl==1.20.0") from None
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+    if args.samplers is None:
+        args.samplers = ["transformers"] + ([] if why_not_vllm(cfg.model) else ["vllm"])
+
+    result: dict[str, Any] = {"machine": hardware(cfg) | {"trl": version("trl")}, "flags": flags}
+    result |= {key: {} for key in ("speedup", "speedup_range", "median", "trl_settings", "steps")}
+    with tempfile.TemporaryDirectory() as folder:
+        cfg = taught_model(cfg, args.taught or Path(folder))
+        for workload in args.workloads:
+            own = settings(cfg, WORKLOADS[workload])
+            trl = trl_settings(own, args.trl_generation, args.trl_micro_batch)
+            result["trl_settings"][workload] = trl
+            summarise(result, workload, race(own, args))
+            args.out.write_text(json.dumps(result, indent=2))
+    print(json.dumps({key: result[key] for key in ("speedup", "speedup_range")}))
+
+
+def summarise(result: dict[str, Any], workload: str, steps: dict[str, list[Step]]) -> None:
+    result["steps"][workload] = steps
+    result["median"][workload] = {
+        name: {key: median(step.get(key, 0) for step in own) for key in own[0]}
+        | {"peak_gib": own[-1]["peak_gib"]}
+        for name, own in steps.items()
+    }
+    costs = {name: [s["seconds"] / s["trained_tokens"] for s in own] for name, own in steps.items()}
+    theirs = costs.pop("trl")
+    for name, ours in costs.items():
+        ratios = [slow / fast for slow, fast in zip(theirs, ours, strict=True)]
+        result["speedup"].setdefault(name, {})[workload] = median(ratios)
+        result["speedup_range"].setdefault(name, {})[workload] = [min(ratios), max(ratios)]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""What both sides of speed.py work on, and how each reports a step.
+
+A problem is a chain of one or four sums, and the model is taught to make a hermes call for each.
+It picks a variable name at random, so the episodes of a group part ways in their first call.
+"""
+
+import json
+import random
+import resource
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from chat import Chat, call_message  # noqa: E402
+from data import Problem  # noqa: E402
+from policy import Policy, compute_dtype  # noqa: E402
+from recipes import Config  # noqa: E402
+from sft import sft  # noqa: E402
+
+WORKLOADS = {"one-call": 1, "four-call": 4}
+WORDS = "red big new old top low net sum raw end mid odd".split()
+
+
+def solved(calls: int, rng: random.Random) -> tuple[Problem, list[dict[str, Any]]]:
+    value, *terms = (rng.randint(100, 999) for _ in range(calls + 1))
+    question = f"Start with {value}. " + " ".join(f"Add {term}." for term in terms)
+    question += " Use one call." if calls == 1 else " Use four calls, one for each step."
+    messages: list[dict[str, Any]] = [{"role": "user", "content": question}]
+    for number, term in enumerate(terms, 1):
+        name, prose = "_".join(rng.sample(WORDS, rng.randint(1, 3))), f"Step {number} of {calls}:"
+        messages.append(call_message(prose, f"{name} = {value} + {term}\nprint({name})"))
+        value += term
+        messages.append({"role": "tool", "content": str(value)})
+    messages.append({"role": "assistant", "content": f"The total is \\boxed{{{value}}}."})
+    return Problem(question, str(value)), messages
+
+
+def problems(calls: int) -> list[Problem]:
+    rng = random.Random(1)
+    return [solved(calls, rng)[0] for _ in range(1000)]
+
+
+def settings(cfg: Config, calls: int) -> Config:
+    """The overlong term spans the whole budget, so that rewards differ and no group is skipped."""
+    budget = 110 * calls + 30
+    return replace(cfg, max_calls=calls, max_response_tokens=budget, overlong_buffer=budget - 1)
+
+
+def teach(cfg: Config, folder: Path) -> None:
+    """A short SFT under Qwen2.5's chat template, which TRL can parse calls from."""
+    from trl.chat_template_utils import qwen2_5_chat_template
+
+    tokenizer = Chat(cfg.model, "fenced", "").tokenizer
+    tokenizer.chat_template = qwen2_5_chat_template
+    tokenizer.save_pretrained(folder / "tokenizer")
+    chat, rng = Chat(str(folder / "tokenizer"), "hermes", cfg.system_prompt), random.Random(0)
+    count = cfg.sft_batch * (cfg.sft_max_steps or 1)
+    examples = [chat.encode(solved([1, 4][n % 2], rng)[1]) for n in range(count)]
+    policy = Policy(cfg.model, compute_dtype(cfg.dtype))
+    sft(policy, examples, cfg, folder)
+    policy.save(folder / "sft", tokenizer, chat.stop_ids)
+
+
+def clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_gib() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 2**30
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+class Meter:
+    """Adds up one step's seconds and counts. Between steps it waits for its turn."""
+
+    def __init__(self, connection: Any) -> None:
+        self.connection, self.totals, self.started = connection, Counter[str](), 0.0
+
+    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **options: Any) -> Any:
+            started = clock()
+            result = function(*args, **options)
+            self.totals.update({name: clock() - started})
+            return result
+
+        return wrapper
+
+    def wait(self, result: Any = None) -> None:
+        self.connection.send(result)
+        if not self.connection.recv():
+            sys.exit()
+        self.totals, self.started = Counter(), clock()
+
+    def report(self) -> None:
+        step = {"seconds": clock() - self.started, "peak_gib": peak_gib(), **self.totals}
+        self.wait(json.loads(json.dumps(step)))
