@@ -29,7 +29,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ranks import RANK, RANKS, best_device, gather, stop_if_asked
@@ -45,7 +46,7 @@ class Batch:
 
     tokens: Tensor  # (N,) the row
     positions: Tensor  # (N,)
-    attention: Tensor | None  # (1, 1, N, N) 0 at a token's ancestors, else -inf; None if B is 1
+    branches: list[tuple[Tensor, int]]  # each sequence's nodes, and how many of the last are new
     nodes: Tensor  # (B, T) where each token of each sequence is in the row
     mask: Tensor  # (B, T) True where the model wrote the token
     span: slice  # which of the sequences given to `pack` these are
@@ -92,18 +93,34 @@ def _grow(tree: dict[tuple[int, int], int], tokens: list[int]) -> list[int]:
 
 def _batch(sequences: Sequence[_Sequence], span: slice) -> Batch:
     tree: dict[tuple[int, int], int] = {}
-    paths = [_grow(tree, tokens) for tokens, _ in sequences[span]]
-    with torch.device(best_device()):
-        row = torch.tensor([token for _, token in tree])
-        positions, in_sequence = torch.zeros_like(row), torch.zeros(len(paths), len(row))
-        for index, path in enumerate(paths):
-            positions[path], in_sequence[index, path] = torch.arange(len(path)), 1
-        attention = None
-        if len(paths) > 1:  # an ancestor is an earlier node of the same sequence
-            attention = torch.where((in_sequence.T @ in_sequence).tril() > 0, 0, -torch.inf)
-            attention = attention[None, None]
-        masks = [[0, *mask[1:]] for _, mask in sequences[span]]  # nothing predicts the first token
-        return Batch(row, positions, attention, padded(paths), padded(masks).bool(), span)
+    paths, branches, positions = [], [], list[int]()
+    for tokens, _ in sequences[span]:
+        paths.append(_grow(tree, tokens))
+        if new := len(tree) - len(positions):
+            branches.append((torch.tensor(paths[-1], device=best_device()), new))
+            positions += range(len(tokens) - new, len(tokens))
+    row, places = padded([[token for _, token in tree], positions])
+    masks = [[0, *mask[1:]] for _, mask in sequences[span]]  # nothing predicts the first token
+    return Batch(row, places, branches, padded(paths), padded(masks).bool(), span)
+
+
+def _tree_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """A layer's attention, on tensors (1, heads, N, D). Each branch attends to its own path.
+
+    One (N, N) mask of ancestors would do the same, at a cost that grows with N squared.
+    """
+    branches = options.pop("branches", None)
+    attend = partial(sdpa_attention_forward, module, **options)
+    if branches is None or len(branches) == 1:
+        return attend(query, key, value, mask)
+    attended, queries = [], query.split([new for _, new in branches], dim=2)
+    for (path, new), own in zip(branches, queries, strict=True):
+        sees = torch.ones(1, 1, new, len(path), dtype=torch.bool, device=path.device)
+        keys, values = key.index_select(2, path), value.index_select(2, path)
+        attended.append(attend(own, keys, values, sees.tril(len(path) - new))[0])
+    return torch.cat(attended, dim=1), None
 
 
 def padded(rows: Sequence[Sequence[float]]) -> Tensor:
@@ -122,7 +139,7 @@ class Scorer(nn.Module):
         hidden = self.model.base_model(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
-            attention_mask=batch.attention,
+            branches=batch.branches,
             use_cache=False,
         ).last_hidden_state[0]
         # Only the M nodes that the model wrote are scored, each from the state of the node before.
@@ -155,6 +172,8 @@ class Policy:
         gradient_checkpointing: bool = False,
     ) -> None:
         self.model: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        AttentionInterface.register("tree", _tree_attention)
+        self.model.set_attn_implementation("tree")
         self.model.eval()  # dropout would make the ratio differ from 1
         self._scorer = self.scorer_type(self.model)
         layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]

@@ -1,7 +1,7 @@
 """What both sides of speed.py work on, and how each reports a step.
 
 A problem is a chain of one or four sums, and the model is taught to make a hermes call for each.
-It picks a variable name at random, so the episodes of a group part ways in their first call.
+It begins each turn with words picked at random, so the episodes of a group part ways at once.
 """
 
 import json
@@ -30,16 +30,16 @@ WORDS = "red big new old top low net sum raw end mid odd".split()
 
 
 def solved(calls: int, rng: random.Random) -> tuple[Problem, list[dict[str, Any]]]:
-    value, *terms = (rng.randint(100, 999) for _ in range(calls + 1))
+    value, *terms = (rng.randint(10, 99) for _ in range(calls + 1))
     question = f"Start with {value}. " + " ".join(f"Add {term}." for term in terms)
     question += " Use one call." if calls == 1 else " Use four calls, one for each step."
     messages: list[dict[str, Any]] = [{"role": "user", "content": question}]
     for number, term in enumerate(terms, 1):
-        name, prose = "_".join(rng.sample(WORDS, rng.randint(1, 3))), f"Step {number} of {calls}:"
-        messages.append(call_message(prose, f"{name} = {value} + {term}\nprint({name})"))
+        prose = " ".join(rng.sample(WORDS, rng.randint(1, 3)))
+        messages.append(call_message(f"{prose} {number}", f"{value}+{term}"))
         value += term
         messages.append({"role": "tool", "content": str(value)})
-    messages.append({"role": "assistant", "content": f"The total is \\boxed{{{value}}}."})
+    messages.append({"role": "assistant", "content": f"\\boxed{{{value}}}"})
     return Problem(question, str(value)), messages
 
 
@@ -50,7 +50,7 @@ def problems(calls: int) -> list[Problem]:
 
 def settings(cfg: Config, calls: int) -> Config:
     """The overlong term spans the whole budget, so that rewards differ and no group is skipped."""
-    budget = 110 * calls + 30
+    budget = 85 * calls + 20
     return replace(cfg, max_calls=calls, max_response_tokens=budget, overlong_buffer=budget - 1)
 
 
