@@ -165,7 +165,8 @@ def majority(answers: Sequence[str | None], gold: str) -> float:
     """Is the commonest answer right? Missing answers do not vote, and ties share the credit."""
     votes: Counter[str] = Counter()
     for answer in filter(None, answers):
-        votes[next((seen for seen in (gold, *votes) if same_answer(answer, seen)), answer)] += 1
+        equals = (seen for seen in (gold, *votes) if same_answer(answer, seen, finished=True))
+        votes[next(equals, answer)] += 1
     winners = [answer for answer, count in votes.items() if count == max(votes.values())]
     return 1 / len(winners) if gold in winners else 0.0
 

@@ -1,6 +1,6 @@
 """judge.py: pick the grader for a problem, and keep count of its failures.
 
-    maths      the boxed answer must equal the gold one
+    maths      the boxed answer must equal the gold one, and a number must be worked out
     science    the same, but a number may be off by 1%: constants and gold answers are rounded
     code       the last program must pass every test, in the sandbox
 
@@ -96,7 +96,9 @@ def judge(
     except Exception as error:  # one odd row must not end a run of days
         return Verdict(wrong, f"{type(error).__name__}: {error}")
     slack = _SCIENCE_TOLERANCE if problem.domain == "science" else 0.0
-    right = is_correct(episode.reply, problem.answer, tolerance=slack, on_failure=failures.append)
+    right = is_correct(
+        episode.reply, problem.answer, tolerance=slack, finished=True, on_failure=failures.append
+    )
     return Verdict(outcome_reward(right, wrong), failures[0] if failures and not right else None)
 
 

@@ -95,16 +95,22 @@ _SPELLINGS = {  # many ways to write one thing -> one way
 
 
 def is_correct(
-    response: str, answer: str, *, tolerance: float = 0.0, on_failure: _OnFailure = warnings.warn
+    response: str,
+    answer: str,
+    *,
+    tolerance: float = 0.0,
+    finished: bool = False,
+    on_failure: _OnFailure = warnings.warn,
 ) -> bool:
     """Does the reply's final answer equal the gold `answer`, or one in a JSON list of strings?
 
-    `tolerance` is a relative error to allow, for measured quantities. If the comparison fails or
-    runs out of time, `on_failure` is told why, and the answer counts as wrong.
+    `tolerance` is a relative error to allow, for measured quantities. With `finished`, a gold
+    number must be worked out: 2^{10} is not 1024. If the comparison fails or runs out of time,
+    `on_failure` is told why, and the answer counts as wrong.
     """
     given = final_answer(response)
     return given is not None and any(
-        same_answer(given, gold, tolerance=tolerance, on_failure=on_failure)
+        same_answer(given, gold, tolerance=tolerance, finished=finished, on_failure=on_failure)
         for gold in accepted_answers(answer)
     )
 
@@ -130,7 +136,12 @@ def accepted_answers(answer: str) -> list[str]:
 
 
 def same_answer(
-    given: str, gold: str, *, tolerance: float = 0.0, on_failure: _OnFailure = warnings.warn
+    given: str,
+    gold: str,
+    *,
+    tolerance: float = 0.0,
+    finished: bool = False,
+    on_failure: _OnFailure = warnings.warn,
 ) -> bool:
     r"""Do two answers have the same value, as 0.5 and \frac{1}{2} do?"""
     if given.strip() == gold.strip():
@@ -140,6 +151,8 @@ def same_answer(
     given, gold = _respell(given), _respell(gold)
     if (verdict := _same_text(given, gold)) is not None:
         return verdict
+    if finished and _is_unfinished(given, gold):
+        return False
     try:
         return any(_same_value(*pair, tolerance) for pair in _without_units(given, gold))
     except _NoVerdict as cause:
@@ -171,6 +184,17 @@ def _same_text(given: str, gold: str) -> bool | None:
     if any(re.fullmatch(r"no|(?!infinity)[a-z]{2}[a-z ']+|[a-z]{5,} \d+", text) for text in folded):
         return folded[0].replace(" ", "") == folded[1].replace(" ", "")
     return None
+
+
+def _is_unfinished(given: str, gold: str) -> bool:
+    """12 * 34 equals 408, but a model that is paid for it learns to box the question."""
+    number, gold = _split_unit(given.split("=")[-1].strip())[0], _split_unit(gold)[0]
+    number = re.sub(r" ?(\\cdot|\\times|\*) ?10\^\{?[-+]?\d+\}?$", "", number)  # 4.7 x 10^4 is done
+    if not _DECIMAL.fullmatch(gold):
+        return False
+    if re.fullmatch(r"[^.]*(\.0*)?", gold):  # a whole number leaves no fraction or root to keep
+        return not re.fullmatch(rf"{_DECIMAL.pattern}(_\{{?\d+\}}?)?|10\^\{{?\d+\}}?", number)
+    return bool(re.search(r"[\d)}] ?([-+*(]|\\cdot|\\times) ?[-(]*\d", number))
 
 
 # Units. Each name stands for a multiple of a base unit.

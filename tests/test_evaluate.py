@@ -24,7 +24,7 @@ def test_pass_at_k():
         (["7", None, None], 1),
         ([None], 0),
         (["7", "5"], 0.5),
-        (["7.0", "\\frac{14}{2}", "5"], 1),
+        (["7.0", "07", "5"], 1),
         (["7", "5", "5.0"], 0),
     ],
 )
@@ -76,7 +76,7 @@ def test_pass_at_k_is_the_share_of_all_subsets():
 
 def test_majority_is_the_mean_over_all_ways_to_break_a_tie():
     rng = random.Random(0)
-    values = {"7": 7, "7.0": 7, "\\frac{14}{2}": 7, "5": 5, "05": 5, "9": 9, None: None}
+    values = {"7": 7, "7.0": 7, "07": 7, "5": 5, "05": 5, "9": 9, None: None}
     for _ in range(100):
         answers = rng.choices(list(values), k=rng.randint(1, 8))
         cast = [values[answer] for answer in answers if answer]
@@ -85,11 +85,11 @@ def test_majority_is_the_mean_over_all_ways_to_break_a_tie():
 
 
 def test_without_the_tool_nothing_runs(tiny_model, sandbox):
-    chat = Chat(tiny_model, *Config(tool=False, call_format="hermes").prompting())
+    chat = Chat(tiny_model, **Config(tool=False, call_format="hermes").prompting())
     reply = "```python\n1\n```\n<tool_call>{}</tool_call>\\boxed{7}" + END
     agent = Agent(chat, ScriptedSampler(chat, [[reply]]), sandbox, 500, 2)
     scores, _ = evaluate(agent, {"one": [Problem("Q?", "7")]}, Config(), "test")
-    assert (scores["avg"], scores["tool_calls"], chat.stop_strings) == (1, 0, ())
+    assert (scores["avg"], scores["tool_calls"], agent.sampler.stops[0]) == (1, 0, ())
     assert "tool" not in chat.decode(chat.prompt("Q?")) and "Python" not in chat.decode(
         chat.prompt("Q?")
     )

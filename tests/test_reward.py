@@ -5,7 +5,9 @@ import psutil
 import pytest
 from helpers import ROOT, read_jsonl
 
-from data import load_problems
+from data import Problem, load_problems
+from evaluate import majority
+from judge import judge
 from reward import (
     final_answer,
     is_correct,
@@ -14,6 +16,7 @@ from reward import (
     same_answer,
     tool_reward,
 )
+from rollout import Episode
 
 
 @pytest.mark.parametrize(
@@ -101,3 +104,23 @@ def test_the_model_labelled_public_cases(public_data):
 def test_public_gold_answers_are_right_against_themselves(public_data, name):
     answers = [p.answer for p in load_problems(public_data / "problems" / f"{name}_test.jsonl")]
     assert all(is_correct(rf"\boxed{{\,{answer}}}", answer) for answer in answers)
+
+
+UNFINISHED = r"""
+12 * 34 | 408; 34 \times 12 | 408; 12 \cdot 34 \text{ pens} | 408; x = 400 + 8 | 408; 53 - 25 | 28;
+\frac{816}{2} | 408.0; 13^3 | 2197; \sqrt{144} | 12; \gcd(12, 18) | 6; 5! | 120;
+\sum_{n=1}^{10} n | 55; 2.5 \times 1.3 | 3.25; 400 + 8 | 408 \text{ cm}
+"""
+FINISHED = r"""
+12 \times 34 = 408 | 408; 408.0 | 408; 1,250 | 1250; \frac{13}{4} | 3.25; 10^6 | 1000000;
+4.7 \times 10^{4} | 47000; 6.5e-3 | 0.0065; 80 mm | 8 cm; -7 | -7.0; \$18 | 18; 35\% | 35
+"""
+
+
+@pytest.mark.parametrize("cases, right", [(UNFINISHED, False), (FINISHED, True)], ids=["no", "yes"])
+def test_training_pays_only_for_a_number_that_is_worked_out(cases, right):
+    for given, gold in (case.strip().split(" | ") for case in cases.split(";")):
+        episode = Episode(reply=rf"\boxed{{{given}}}")
+        assert is_correct(episode.reply, gold), given
+        assert judge(Problem("Q?", gold), episode, None).correct == right, given
+        assert majority([given], gold) == right, given
