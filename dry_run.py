@@ -114,7 +114,7 @@ def _activations(config: Any, cfg: Config, size: int, tokens: int) -> float:
     queries = config.num_attention_heads * (getattr(config, "head_dim", None) or 0) or hidden
     mlp = getattr(config, "intermediate_size", None) or 4 * hidden
     # Norms work in float32: two on the hidden state, and in Qwen3 on queries and keys too.
-    layer = 16 * hidden + 8 * queries + size * (5 * hidden + 4 * queries + 4 * mlp)
+    layer = 16 * hidden + 8 * queries + size * (5 * hidden + 6 * queries + 4 * mlp)
     if cfg.gradient_checkpointing:  # each layer's input, and one layer's insides with gradients
         return tokens * (4 * hidden * layers + 2 * layer)
     return tokens * layer * layers

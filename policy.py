@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, GenerationConfig
@@ -111,16 +112,19 @@ def _tree_attention(
 
     One (N, N) mask of ancestors would do the same, at a cost that grows with N squared.
     """
-    branches = options.pop("branches", None)
-    attend = partial(sdpa_attention_forward, module, **options)
-    if branches is None or len(branches) == 1:
-        return attend(query, key, value, mask)
+    if (branches := options.get("branches")) is None:  # the model is called as a plain one
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
     attended, queries = [], query.split([new for _, new in branches], dim=2)
+    attend = partial(scaled_dot_product_attention, scale=options.get("scaling"))
+    # With fewer key heads than query heads, a GPU would keep all (N, N) scores in float32.
+    copies = query.shape[1] // key.shape[1]
     for (path, new), own in zip(branches, queries, strict=True):
-        sees = torch.ones(1, 1, new, len(path), dtype=torch.bool, device=path.device)
-        keys, values = key.index_select(2, path), value.index_select(2, path)
-        attended.append(attend(own, keys, values, sees.tril(len(path) - new))[0])
-    return torch.cat(attended, dim=1), None
+        keys, values = (t.index_select(2, path).repeat_interleave(copies, 1) for t in (key, value))
+        sees = None
+        if shared := len(path) - new:
+            sees = own.new_ones(new, len(path), dtype=torch.bool).tril(shared)
+        attended.append(attend(own, keys, values, sees, is_causal=sees is None))
+    return torch.cat(attended, dim=2).transpose(1, 2).contiguous(), None
 
 
 def padded(rows: Sequence[Sequence[float]]) -> Tensor:

@@ -152,6 +152,8 @@ def _tune_process(deterministic: bool) -> None:
     if sys.platform == "linux" and RANKS == _RANKS_HERE:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one machine needs no network
     if best_device() != "cpu":
+        # cuDNN's attention makes a plan for each new shape, and here nearly every shape is new.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return
     if _launcher_chose_one_thread():
         physical = (psutil.cpu_count(logical=False) or 1) // _RANKS_HERE

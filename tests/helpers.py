@@ -142,7 +142,7 @@ def plain_logprobs(model, tokens, temperature=1.0):
     """Log-probs of tokens[1:], from an ordinary forward pass over that one sequence."""
     row = torch.tensor([tokens], device=model.device)
     logprobs = (model(row).logits[0, :-1] / temperature).log_softmax(-1)
-    return logprobs.gather(1, row[0, 1:, None])[:, 0]
+    return logprobs.gather(1, row[0, 1:, None])[:, 0].cpu()
 
 
 def assert_matches(model, request, completion, tolerance=1e-4):
@@ -152,7 +152,7 @@ def assert_matches(model, request, completion, tolerance=1e-4):
 def gap(model, request, completion):
     """The largest difference between the sampler's log-probs and those of `model`."""
     plain = plain_logprobs(model, request.tokens + completion.tokens, request.temperature or 1.0)
-    return (plain[-len(completion.tokens) :].cpu() - torch.tensor(completion.logprobs)).abs().max()
+    return (plain[-len(completion.tokens) :] - torch.tensor(completion.logprobs)).abs().max()
 
 
 def write_jsonl(path, rows):

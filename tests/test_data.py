@@ -178,7 +178,10 @@ def test_the_sample_trajectories_are_real(sandbox):
             code = call["tool_calls"][0]["function"]["arguments"]["code"]
             runs.append((sandbox.submit(code, max_output=256), output["content"]))
     for future, recorded in runs:
-        assert (future.result().stdout + future.result().stderr).rstrip() == recorded
+        printed = (future.result().stdout + future.result().stderr).rstrip()
+        assert (
+            printed.split(". Did you ")[0] == recorded.split(". Did you ")[0]
+        )  # newer Pythons hint
     assert recovered >= 5
 
 

@@ -43,7 +43,7 @@ def test_logprobs_match_a_plain_forward_pass(tmp_path, monkeypatch, kind, settin
     # The trainer packs the same sequences into one tree.
     rows = [requests[c.id].tokens + c.tokens for c in done[:5]]
     (batch,) = pack([(row, [1] * len(row)) for row in rows], 9999)
-    scored = Policy(folder, torch.float32).score(batch, 0.7)[0][batch.mask]
+    scored = Policy(folder, torch.float32).score(batch, 0.7)[0][batch.mask].cpu()
     expected = torch.cat([plain_logprobs(model, row, 0.7) for row in rows])
     torch.testing.assert_close(scored, expected, atol=1e-4, rtol=0)
 

@@ -131,7 +131,7 @@ def test_chunks_and_checkpointing_change_no_number(tiny_model, policy, monkeypat
     chunked, kept = Policy(tiny_model, torch.float32, gradient_checkpointing=checkpointing), []
     (batch,) = pack([(tokens, [1] * 40)], 99)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-        logprobs = chunked.score(batch, 0.7)[0][batch.mask]
+        logprobs = chunked.score(batch, 0.7)[0][batch.mask].cpu()
     logprobs.mean().backward()
     torch.testing.assert_close(logprobs, expected, atol=1e-5, rtol=0)
     torch.testing.assert_close(gradient(chunked), gradient(policy), atol=1e-5, rtol=0)
@@ -161,7 +161,7 @@ def test_recomputed_logprobs_start_the_ratio_at_1_and_weigh_by_the_gap(
 
 def test_entropy_is_that_of_the_whole_distribution(policy):
     (batch,) = pack([([1, 2, 3], [0, 0, 1])], 10)
-    logits = policy.model(torch.tensor([[1, 2]])).logits[0, -1] / 0.5
+    logits = policy.model(batch.tokens[None, :2]).logits[0, -1] / 0.5
     expected = torch.distributions.Categorical(logits=logits).entropy().item()
     assert policy.score(batch, 0.5)[1].tolist() == [[0, 0, pytest.approx(expected, abs=1e-4)]]
 
