@@ -66,7 +66,7 @@ def train_rl(
             done.step = step
             notes["empty_steps"] = 0 if work["updates"] else notes.get("empty_steps", 0) + 1
             del notes["work"]
-            if notes["empty_steps"] >= cfg.max_empty_steps:
+            if notes["empty_steps"] >= cfg.max_empty_steps and step < cfg.steps:
                 done.save()
                 _give_up(notes["empty_steps"], work["metrics"]["accuracy"])
             if _is_due(step, cfg.save_every) or _is_due(step, cfg.keep_every) or step == cfg.steps:

@@ -107,7 +107,12 @@ def main() -> None:
     parser.add_argument("--slow", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--tokens", type=int, default=16)
     args, flags = parser.parse_known_args()
-    defaults = {"steps": 10, "problems_per_step": 4, "updates_per_step": 1, "max_age": 3}
+    defaults: dict[str, Any] = {
+        "steps": 10,
+        "problems_per_step": 4,
+        "updates_per_step": 1,
+        "max_age": 3,
+    }
     defaults |= {"max_response_tokens": 10 * args.tokens + 99, "lr": 1e-7, "save_every": 999}
     cfg = parse_config(flags, defaults | {"reward_function": f"{__file__}:reward"})
     with joined(cfg.collective_timeout):

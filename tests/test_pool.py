@@ -1,6 +1,7 @@
 """The filter and the asynchronous pipeline, on the real rollout loop."""
 
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -144,3 +145,11 @@ def test_each_token_keeps_the_logprob_of_the_weights_that_sampled_it(chat, sandb
         older.model.load_state_dict(policy.model.state_dict())
         policy.model.model.norm.weight.data *= 1.2
     assert spanning
+
+
+@pytest.mark.slow
+def test_the_benchmark_paces_its_episodes(chat, run, tiny_model, capsys):
+    flags = ["--model", tiny_model, "--sampler", "transformers", "--steps", 2, "--tokens", 4]
+    run("experiments/carry_over.py", *flags, "--slow", "length")
+    slow = sum(random.Random(index).random() < 0.1 for index in range(64))
+    assert f"--max-age 0: {64 * 5 + slow * 36} tokens" in capsys.readouterr().out

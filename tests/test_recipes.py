@@ -79,7 +79,7 @@ def test_empty_steps_warn_are_logged_and_then_end_the_run(run, flags, tmp_path, 
     with pytest.raises(SystemExit, match="3 steps in a row .* easier problems"):
         run("train.py", *command, "--max-empty-steps", 3)
     assert capsys.readouterr().out.count("has only 0 of 2 groups") == 3
-    run("train.py", *command, "--max-empty-steps", 9)
+    run("train.py", *command, "--max-empty-steps", 4)  # a last step ends the run as usual
     steps = read_jsonl(tmp_path / "run" / "metrics.jsonl")
     assert [(s["step"], s["dropped_groups"], s["entropy"]) for s in steps] == [
         (step, 4, None) for step in (1, 2, 3, 4)
