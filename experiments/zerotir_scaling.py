@@ -50,7 +50,7 @@ def draw(steps: dict[str, list[dict[str, Any]]], file: Path) -> None:
             axes.plot([line["step"] for line in lines], values, ".-", label=name)
         axes.set(title=title, xlabel="step")
         axes.set_ylim((0, None) if metric == "response_tokens" else (-0.03, 1.03))
-    figure.axes[-1].legend()
+    figure.axes[2].legend(*figure.axes[0].get_legend_handles_labels())
     figure.savefig(file, dpi=90)
 
 
