@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-_SCRIPTS = ("train", "sft", "evaluate", "curate", "data")
+_SCRIPTS = ("train", "sft", "evaluate", "curate", "report", "data")
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
@@ -175,6 +176,11 @@ class Chat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def pieces(self, tokens: Sequence[int], mask: Sequence[int]) -> list[tuple[int, str]]:
+        """The text, cut wherever its author changes, with each piece's mask."""
+        runs = groupby(zip(mask, tokens, strict=True), key=lambda pair: pair[0])
+        return [(own, self.decode([token for _, token in run])) for own, run in runs]
 
     def _write_turn(self, message: _Message) -> str:
         """The inverse of find_call: the text that the model would write for this message."""

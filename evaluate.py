@@ -10,9 +10,10 @@ With k episodes of a problem, c of them right:
 Each is averaged over the problems.
 
     python evaluate.py --model M --problems F [F ...] --k K [--limit N] --out DIR
+    python evaluate.py --model M --ask "What is 12 * 34?"
 
-Imports: data, judge, metrics, reward and rollout; for the agent also chat, policy, sandbox and
-the samplers.
+Imports: ask, data, judge, metrics, reward and rollout; for the agent also chat, policy, sandbox
+and the samplers.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from typing import Any
 
 import numpy as np
 
+from ask import ask
 from chat import Chat
 from data import Problem, load_problems
 from judge import Group, Verdict, judge_all, load_reward_function, report_failures
@@ -190,14 +192,30 @@ def _main() -> None:
     parser.add_argument("--k", type=int, help="episodes per problem (default: 1)")
     parser.add_argument("--limit", type=int, help="use only the first problems of each file")
     parser.add_argument("--out", help="folder for eval.json and the episodes (default: a new one)")
+    parser.add_argument("--ask", metavar="QUESTION", help="only show one episode, as it goes")
     args, other_flags = parser.parse_known_args()
     with exit_on_bad_input():
         cfg = parse_config(other_flags, episode_settings(args.model))
         given = {"eval_problems": args.problems and tuple(args.problems), "out": args.out}
         given |= {"model": args.model, "eval_k": args.k, "eval_limit": args.limit}
         cfg = replace(cfg, **{name: value for name, value in given.items() if value is not None})
+        if args.ask is not None and not args.ask.strip():
+            raise ValueError('--ask needs a question, as in: --ask "What is 12 * 34?"')
+        if args.ask and (args.problems or args.k or args.limit or args.out or cfg.dry_run):
+            raise ValueError(
+                "--ask shows one episode and saves nothing. Leave out --problems, --k, --limit, "
+                "--out and --dry-run."
+            )
     with joined(cfg.collective_timeout, cfg.deterministic):
-        _run(cfg)
+        _ask(args.ask, cfg) if args.ask else _run(cfg)
+
+
+def _ask(question: str, cfg: Config) -> None:
+    with exit_on_bad_input():
+        agent = load_agent(cfg, load_chat(cfg), [Problem(question, "")])
+    with agent.sandbox:
+        ask(agent, question, cfg.seed, cfg.eval_temperature, cfg.eval_top_p)
+    agent.sampler.close()
 
 
 def _run(cfg: Config) -> None:

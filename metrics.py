@@ -3,8 +3,10 @@
 Imports: advantages.py for the reward's terms; judge, rollout, runlog and update for their types.
 """
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -18,6 +20,13 @@ from runlog import episode_record
 from update import Row
 
 _GROUPS_SAVED = 8  # of each step, in episodes/
+
+
+@contextmanager
+def timed(metrics: dict[str, Any], name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    metrics[name] = metrics.get(name, 0.0) + time.perf_counter() - started
 
 
 def rollout_metrics(groups: list[Group], cfg: Config) -> dict[str, Any]:
@@ -87,7 +96,7 @@ def records(chat: Chat, batch: list[Group], rows: list[Row], cfg: Config) -> Ite
             advantage = sum(row["advantages"]) / max(1, sum(row["mask"]))
             record = episode_record(chat, group.problem, episode, verdict)
             record |= {"accuracy": float(verdict.correct), "group": at, "advantage": advantage}
-            yield record | reward_terms(episode, verdict, cfg)
+            yield record | {"trained": any(row["mask"])} | reward_terms(episode, verdict, cfg)
 
 
 def _mean(values: Iterable[float]) -> float | None:

@@ -26,6 +26,8 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
+from tqdm import tqdm
+
 from data import Problem
 from judge import Group, Verdict, judge_all, report_failures
 from ranks import RANK, RANKS, share
@@ -78,6 +80,11 @@ class Pool:
         gone = {entry.number for entry in batch + dropped}
         self._entries = [entry for entry in self._entries if entry.number not in gone]
         report_failures([verdict for entry in batch + dropped for verdict in entry.verdicts], cfg)
+        if len(batch) < size:
+            tqdm.write(
+                f"warning: step {step} has only {len(batch)} of {size} groups. "
+                f"--group-accuracy dropped {len(dropped)}, and --max-refills are used up."
+            )
         counts = {"trained_groups": len(batch), "dropped_groups": len(dropped)}
         counts["max_age"] = max((step - entry.born for entry in batch), default=0)
         return list(map(self._group, batch)), list(map(self._group, dropped)), counts

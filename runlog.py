@@ -6,10 +6,11 @@
     evals.jsonl     held-out scores along the way
     filtered.jsonl  the problems that --filter-k has kept
     episodes/       sampled episodes, as JSON Lines
+    report.html     all that as a page, by report.py
 
 Every rank reads the folder, and only rank 0 writes to it.
 
-Imports: ranks.py and recipes.py; accelerate for trackers; tqdm, to print above a progress bar.
+Imports: diagnose, ranks and recipes; accelerate for trackers; tqdm, to print above a progress bar.
 """
 
 import fcntl
@@ -32,6 +33,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from diagnose import diagnose
 from ranks import RANK, RANKS, gather
 from recipes import Config, changed_settings
 
@@ -59,6 +61,8 @@ class RunLog:
         self._script, self._saved = script, _read_json(self.folder / "config.json")
         self._data: dict[str, str] = {}
         self._trackers: list[Any] = []
+        self._settings: dict[str, Any] = {}
+        self._diagnosed: set[str] = set()
         self._lock: int | None = None
         if self._saved.get("format_version", 0) > _FORMAT_VERSION:
             raise ValueError(f"a newer nanotir wrote {self.folder}. Upgrade, or pass a new --out.")
@@ -95,6 +99,7 @@ class RunLog:
     def start(self, cfg: Config) -> None:
         """Create the folder, or take it up again, and record the settings."""
         gather(None)  # every rank has checked the folder as it was
+        self._settings = asdict(cfg)
         if RANK == 0:
             (self.folder / "episodes").mkdir(parents=True, exist_ok=True)
             self._take_lock()
@@ -118,15 +123,19 @@ class RunLog:
         """Forget the lines after `step`: a killed run does those steps again."""
         for name in ("metrics.jsonl", "evals.jsonl"):
             if RANK == 0 and (self.folder / name).exists():
-                lines = (self.folder / name).read_text().split("\n")[:-1]  # the last may be torn
-                kept = [line + "\n" for line in lines if json.loads(line)["step"] <= step]
-                self._replace(name, "".join(kept))
+                kept = [line for line in _read_lines(self.folder / name) if line["step"] <= step]
+                self._replace(name, "".join(json.dumps(line) + "\n" for line in kept))
 
     def write_step(self, metrics: dict[str, Any]) -> None:
         self._append("metrics.jsonl", metrics, "rl")
         tqdm.write(
             _STEP_LINE.format(**{n: math.nan if v is None else v for n, v in metrics.items()})
         )
+        steps = _read_lines(self.folder / "metrics.jsonl") if RANK == 0 else []
+        for sign, finding in diagnose(steps, self._settings).items():
+            if sign not in self._diagnosed:
+                self._diagnosed.add(sign)
+                tqdm.write(f"diagnosis: {sign}. {finding}")
 
     def write_step_eval(self, step: int, scores: dict[str, Any]) -> None:
         self._append("evals.jsonl", {"step": step} | scores, "eval")
@@ -138,8 +147,7 @@ class RunLog:
         self._replace("eval.json", json.dumps(scores, indent=2))
 
     def read_episodes(self, name: str) -> list[dict[str, Any]]:
-        file = self.folder / "episodes" / f"{name}.jsonl"
-        return list(map(json.loads, file.read_text().splitlines())) if file.exists() else []
+        return _read_lines(self.folder / "episodes" / f"{name}.jsonl")
 
     def write_episodes(self, name: str, records: Iterable[dict[str, Any]]) -> None:
         if RANK == 0:
@@ -213,6 +221,11 @@ def _read_json(file: Path) -> dict[str, Any]:
         raise ValueError(f"{file} is damaged ({error}). Mend it, or pass a new --out.") from None
 
 
+def _read_lines(file: Path) -> list[dict[str, Any]]:
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []  # the last may be torn
+    return list(map(json.loads, lines))
+
+
 def digest(rows: Iterable[Any] | None) -> str:
     hashed = hashlib.sha256()
     for row in rows or ():
@@ -242,6 +255,7 @@ def episode_record(chat: Any, problem: Any, episode: Any, verdict: Any) -> dict[
         "correct": verdict.correct,
         "grader_failure": verdict.failure,
         "response": chat.decode(episode.tokens[episode.prompt_length :]),
+        "pieces": chat.pieces(episode.tokens, episode.mask),
         **asdict(episode),
         "logprobs": [round(logprob, 4) for logprob in episode.logprobs],
     }

@@ -15,7 +15,6 @@ Imports: everything else.
 """
 
 import sys
-import time
 from collections import Counter
 from typing import Any
 
@@ -28,16 +27,17 @@ from checkpoint import Checkpoint
 from data import Problem, load_problems, load_trajectories, question_key
 from dry_run import dry_run
 from evaluate import evaluate, load_agent, load_chat, load_sets
-from metrics import records, rollout_metrics, update_metrics
+from metrics import records, rollout_metrics, timed, update_metrics
 from policy import Policy, compute_dtype
 from pool import Pool
 from ranks import RANK, RANKS, best_device, joined, stoppable
 from recipes import Config, exit_on_bad_input, parse_config
+from report import write_report
 from rollout import Agent
 from runlog import RunLog, report_selection, results_table
 from sft import make_examples, sft
 from sweep import filter_problems
-from update import Models, load_models, recompute_old_logprobs, update
+from update import Row, load_models, recompute_old_logprobs, update
 
 _Sets = dict[str, list[Problem]]
 
@@ -49,71 +49,62 @@ def train_rl(
     models = load_models(policy, _newest_model(log, cfg), cfg)
     with Checkpoint(log.folder, "rl", policy, models.critic) as done:
         log.rewind(done.step)
-        notes = done.notes  # they hold the step in hand, so a stop between updates loses nothing
-        pool = Pool(agent, problems, cfg, notes.get("pool"))
+        pool = Pool(agent, problems, cfg, done.notes.get("pool"))
         for step in trange(done.step + 1, cfg.steps + 1, desc="rl", leave=False):
-            if "work" not in notes:
-                notes.update(work=_sample(models, agent, pool, step, log, cfg), pool=pool.state())
-            work = notes["work"]
-            _learn(models, work, step, cfg)
+            work = done.notes.get("work")  # left by a stop between this step's updates
+            if work is None:
+                metrics: dict[str, Any] = {"step": step}
+
+                # 1. Try each of P problems G times with the newest weights, and grade each try.
+                with timed(metrics, "rollout_seconds"):
+                    agent.sampler.load_weights(policy.weights())
+                    batch, dropped, counts = pool.take(step)
+                    agent.sampler.sleep()
+
+                # 2. Compare each episode's reward with the others'. That is its advantage.
+                with timed(metrics, "update_seconds"):
+                    rows = make_rows(models, batch, step, cfg)
+
+                log.write_episodes(f"step-{step:04d}", records(agent.chat, batch, rows, cfg))
+                metrics |= rollout_metrics(batch + dropped, cfg) | counts
+                work = {"metrics": metrics, "todo": _deal(rows, cfg), "updates": []}
+                done.notes.update(work=work, pool=pool.state())
+
+            # 3. Make the better episodes more likely. After the first update the policy is no
+            # longer the one that sampled them, and the clip bounds how far it goes on stale data.
+            with timed(work["metrics"], "update_seconds"):
+                if cfg.recompute_old_logprobs and not work["updates"]:
+                    recompute_old_logprobs(policy, work["todo"], cfg)
+                while work["todo"]:
+                    work["updates"].append(update(models, work["todo"][0], step, cfg))
+                    del work["todo"][0]
+
             log.write_step(work["metrics"] | update_metrics(work["updates"]))
-
-            if _is_due(step, cfg.eval_every) and sets:
-                scores = _measure(policy, agent, sets, f"step-{step:04d}", log, cfg)
-                log.write_step_eval(step, scores)
-            if _is_due(step, cfg.keep_every):
-                policy.save(log.folder / f"step-{step}", agent.chat.tokenizer, agent.chat.stop_ids)
-            done.step = step
-            notes["empty_steps"] = 0 if work["updates"] else notes.get("empty_steps", 0) + 1
-            del notes["work"]
-            if notes["empty_steps"] >= cfg.max_empty_steps and step < cfg.steps:
-                done.save()
-                _give_up(notes["empty_steps"], work["metrics"]["accuracy"])
-            if _is_due(step, cfg.save_every) or _is_due(step, cfg.keep_every) or step == cfg.steps:
-                done.save()
+            _end_step(done, policy, agent, sets, log, cfg)
 
 
-def _sample(
-    models: Models, agent: Agent, pool: Pool, step: int, log: RunLog, cfg: Config
-) -> dict[str, Any]:
-    """The first half of a step. Returns its metrics, and the rows of each update to do."""
-    # Try each of P problems G times.
-    started = time.perf_counter()
-    agent.sampler.load_weights(models.policy.weights())
-    batch, dropped, counts = pool.take(step)
-    agent.sampler.sleep()
-    sampled = time.perf_counter()
-    if len(batch) < cfg.problems_per_step:
-        tqdm.write(
-            f"warning: step {step} has only {len(batch)} of {cfg.problems_per_step} groups. "
-            f"--group-accuracy dropped {len(dropped)}, and --max-refills are used up."
-        )
-
-    # Judge each episode against the others, and deal the groups, whole, into updates.
-    rows = make_rows(models, batch, step, cfg)
+def _deal(rows: list[Row], cfg: Config) -> list[list[Row]]:
+    """The rows of each update. A group stays whole."""
     shares = torch.arange(len(rows)).view(-1, cfg.group_size).tensor_split(cfg.updates_per_step)
-    todo = [[rows[index] for index in share.flatten()] for share in shares if len(share)]
-
-    log.write_episodes(f"step-{step:04d}", records(agent.chat, batch, rows, cfg))
-    metrics = {"step": step, **rollout_metrics(batch + dropped, cfg), **counts}
-    metrics |= {"rollout_seconds": sampled - started}
-    metrics |= {"update_seconds": time.perf_counter() - sampled}
-    return {"metrics": metrics, "todo": todo, "updates": []}
+    return [[rows[index] for index in share.flatten()] for share in shares if len(share)]
 
 
-def _learn(models: Models, work: dict[str, Any], step: int, cfg: Config) -> None:
-    """The second half: make the better episodes more likely.
-
-    After the first update the policy is no longer the one that sampled them, and the clip bounds
-    how far it goes on stale data.
-    """
-    started = time.perf_counter()
-    if cfg.recompute_old_logprobs and not work["updates"]:
-        recompute_old_logprobs(models.policy, work["todo"], cfg)
-    while work["todo"]:
-        work["updates"].append(update(models, work["todo"][0], step, cfg))
-        del work["todo"][0]
-    work["metrics"]["update_seconds"] += time.perf_counter() - started
+def _end_step(
+    done: Checkpoint, policy: Policy, agent: Agent, sets: _Sets, log: RunLog, cfg: Config
+) -> None:
+    """Evaluate and save, where that is due."""
+    step, notes = done.step + 1, done.notes
+    if _is_due(step, cfg.eval_every) and sets:
+        log.write_step_eval(step, _measure(policy, agent, sets, f"step-{step:04d}", log, cfg))
+    if _is_due(step, cfg.keep_every):
+        policy.save(log.folder / f"step-{step}", agent.chat.tokenizer, agent.chat.stop_ids)
+    done.step, work = step, notes.pop("work")
+    notes["empty_steps"] = 0 if work["updates"] else notes.get("empty_steps", 0) + 1
+    if notes["empty_steps"] >= cfg.max_empty_steps and step < cfg.steps:
+        done.save()
+        _give_up(notes["empty_steps"], work["metrics"]["accuracy"])
+    if _is_due(step, cfg.save_every) or _is_due(step, cfg.keep_every) or step == cfg.steps:
+        done.save()
 
 
 def _give_up(steps: int, accuracy: float) -> None:
@@ -229,6 +220,8 @@ def _run(cfg: Config, log: RunLog) -> None:
         print(f"\n{results_table(scores)}")
         _show_solved(log)
     print(f"\nThe trained model is in {log.folder / 'model'}")
+    if RANK == 0:
+        print(f"Curves and episodes: {write_report([log.folder])}")
     agent.sampler.close()
 
 

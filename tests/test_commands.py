@@ -94,7 +94,7 @@ def test_own_files_twice_and_never_over_other_files(run, tiny_model, tmp_path):
     run("train.py", *flags)
     run("train.py", *flags)
     first, _ = (tmp_path / "runs").iterdir()
-    names = "checkpoint config.json episodes metrics.jsonl model".split()
+    names = "checkpoint config.json episodes metrics.jsonl model report.html".split()
     assert sorted(path.name for path in first.iterdir()) == names
     with pytest.raises(SystemExit, match="never overwritten"):
         run("train.py", *flags, "--out", first / "model")

@@ -1,0 +1,128 @@
+"""The report of a real run, whose model has learnt to write HTML."""
+
+import base64
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, Job, read_jsonl, write_jsonl
+from playwright.sync_api import sync_playwright
+
+from chat import Chat, call_message
+from policy import Policy
+from recipes import Config
+from report import write_report
+from sft import sft
+
+HOSTILE = "</pre><script>x=1</script>"
+QUESTION = '<img src="a" onerror="x=1">' + "long" * 30
+CODE = "'<i>'*2"
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model, tmp_path_factory):
+    root = tmp_path_factory.mktemp("report")
+    chat, policy = Chat(tiny_model, "fenced", ""), Policy(tiny_model, torch.float32)
+    start = [{"role": "user", "content": QUESTION}, call_message("", CODE)]
+    start += [{"role": "tool", "content": "'<i><i>'"}]
+    replies = [{"role": "assistant", "content": f"{HOSTILE}\\boxed{{{n}}}"} for n in (1, 2)]
+    cfg = Config(sft_epochs=250, sft_max_steps=None, sft_lr=1e-2, save_every=999)
+    sft(policy, [chat.encode([*start, reply]) for reply in replies], cfg, root)
+    policy.save(root / "model", chat.tokenizer, chat.stop_ids)
+    flags = ["--model", root / "model", "--trajectories", "None", "--sampler", "transformers"]
+    flags += ["--problems", write_jsonl(root / "p.jsonl", [{"question": QUESTION, "answer": 1}])]
+    flags += ["--system-prompt", "", "--steps", 3, "--problems-per-step", 2, "--eval-limit", 2]
+    flags += ["--dtype", "float32", "--deterministic"]
+    Job("train.py", *flags, "--eval-every", 2, "--out", "<b>run", cwd=root).finish()
+    return root / "<b>run"
+
+
+def copy_of(folder, place):
+    return shutil.copytree(folder, place, ignore=shutil.ignore_patterns("model", "checkpoint"))
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_in_chromium(folder, tmp_path, width):
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on the PATH")
+    records = [e for n in (1, 3) for e in read_jsonl(folder / "episodes" / f"step-000{n}.jsonl")]
+    assert any(HOSTILE in e["reply"] and e["calls"] for e in records)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+        # Without the page's own ban on scripts, so that it is the escaping that is tested.
+        page = browser.new_page(viewport={"width": width, "height": 800}, bypass_csp=True)
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((folder / "report.html").as_uri())
+        assert not page.locator("pre").first.is_visible()
+        page.locator("summary").first.click()
+        assert page.locator("pre").first.is_visible()
+        page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+        page.screenshot(path=tmp_path / "report.png")
+
+        assert page.evaluate("typeof x") == "undefined"
+        assert page.locator("script, i, b b, img:not([src^='data:'])").count() == 0
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 8
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        for pre, record in zip(page.locator("pre").all(), records, strict=True):
+            if HOSTILE in record["reply"] and record["calls"][0]["code"] == CODE:
+                assert pre.text_content().endswith(record["response"])
+                assert QUESTION in pre.locator(".masked").first.text_content()
+                assert "<i><i>" in pre.locator(".masked").nth(1).text_content()
+                assert pre.locator(".trained").last.text_content().startswith(record["reply"])
+        colour = "e => getComputedStyle(e).backgroundColor"
+        assert len({page.locator(c).last.evaluate(colour) for c in (".trained", ".masked")}) == 2
+        cells = page.locator("details tr").nth(1).locator("td").all_text_contents()
+        terms = "advantage reward outcome_reward tool_reward overlong_reward".split()
+        assert cells == ["1", *(f"{records[0][term]:+.2f}" for term in terms)]
+
+
+def test_runs_are_overlaid_and_their_differences_named(run, folder, tmp_path):
+    first, second = copy_of(folder, tmp_path / "a" / "x"), copy_of(folder, tmp_path / "b" / "x")
+    settings = json.loads((second / "config.json").read_text())
+    (second / "config.json").write_text(json.dumps(settings | {"lr": 0.5}))
+    run("report.py", first, second, "--steps", 2)
+    page = (first / "compared.html").read_text()
+    assert "b/x</b>: <code>--lr 0.5</code>" in page
+    assert page.count(", step 2</h3>") == page.count("<h3>") == 2
+    charts = [base64.b64decode(svg).decode() for svg in re.findall(r'base64,([^"]*)', page)]
+    assert len(charts) == 8 and all("#0072b2" in svg and "#d55e00" in svg for svg in charts)
+
+
+def test_a_run_that_is_going_on(folder, tmp_path):
+    live = copy_of(folder, tmp_path / "live")
+    lines = (live / "metrics.jsonl").read_text()
+    (live / "metrics.jsonl").write_text(lines[:-20])
+    assert "2 of 3" in write_report([live]).read_text()
+    for name in ("metrics.jsonl", "eval.json", "evals.jsonl"):
+        (live / name).unlink()
+    assert "0 of 3" in write_report([live]).read_text()
+
+
+def test_a_void_episode_is_not_shown_as_trained(folder, tmp_path):
+    copy = copy_of(folder, tmp_path / "run")
+    file = copy / "episodes" / "step-0002.jsonl"
+    write_jsonl(file, [record | {"trained": False} for record in read_jsonl(file)])
+    assert write_report([copy], steps=[2]).read_text().count('class="trained"') == 1  # the key
+
+
+def test_bad_input(run, folder, tmp_path):
+    copy = copy_of(folder, tmp_path / "run")
+    with pytest.raises(SystemExit, match="not a run of train.py"):
+        run("report.py", "nope")
+    with pytest.raises(SystemExit, match="ending in .html"):
+        run("report.py", copy, "--out", copy / "metrics.jsonl")
+    for text, message in [("{oops\n", "metrics.jsonl is damaged"), ("{}\n", "not as train.py")]:
+        (copy / "metrics.jsonl").write_text(text)
+        with pytest.raises(SystemExit, match=message):
+            run("report.py", copy)
+
+
+def test_it_needs_no_torch():
+    check = "import report, sys; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0
