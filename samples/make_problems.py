@@ -160,6 +160,13 @@ UNTAUGHT = {
         "{name} squares each number from 1 to {a} and adds the results. What is the sum?",
     ],
 }
+SUMS = {  # how a solution in plain text works these out
+    total: "{a} + {b} + {c}",
+    difference: "{a} - {b}",
+    product: "{a} * {b}",
+    product_minus: "{a} * {b} - {c}",
+    share: "{a} / {b}",
+}
 FILES = {
     "teacher.jsonl": (TAUGHT, 252),
     "train.jsonl": (TAUGHT | UNTAUGHT, 840),
@@ -169,7 +176,7 @@ FILES = {
 
 
 def write_files(folder: Path) -> None:
-    rng, seen = random.Random(0), set()
+    rng, seen, solutions = random.Random(0), set(), []
     for name, (kinds, count) in FILES.items():
         rows: list[dict[str, str]] = []
         while len(rows) < count:
@@ -183,7 +190,15 @@ def write_files(folder: Path) -> None:
             chosen = {slot: rng.choice(options) for slot, options in words.items()}
             question = rng.choice(kinds[kind]).format(**numbers, **chosen)
             rows.append({"question": question, "answer": str(answer), "kind": kind.__name__})
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+            if name == "teacher.jsonl" and kind in SUMS:
+                text = f"We get {SUMS[kind].format(**numbers)} = {answer}. So \\boxed{{{answer}}}."
+                solutions.append({"question": question, "response": text, "answer": str(answer)})
+        write_rows(folder / name, rows)
+    write_rows(folder / "solutions.jsonl", solutions)
+
+
+def write_rows(file: Path, rows: list[dict[str, str]]) -> None:
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def write_arithmetic(folder: Path) -> None:
@@ -199,7 +214,7 @@ def write_arithmetic(folder: Path) -> None:
                 seen.add((b, sign, a))
                 answer = {"+": a + b, "-": a - b, "*": a * b}[sign]
                 rows.append({"question": f"What is {a} {sign} {b}?", "answer": str(answer)})
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write_rows(folder / name, rows)
 
 
 if __name__ == "__main__":
