@@ -37,6 +37,7 @@ Step = dict[str, float]
 PARTS = ("sampling", "tool", "grading", "update", "weight_sync")
 DEFAULTS = {"call_format": "hermes", "problems_per_step": 4, "updates_per_step": 1, "lr": 1e-6}
 DEFAULTS |= {"tool_bonus": 0.0, "steps": 999, "save_every": 999, "sft_batch": 4, "sft_lr": 3e-4}
+DEFAULTS |= {"sft_max_steps": 40}  # with fewer, the model often stops before its fourth call
 DEFAULTS |= {"micro_batch_tokens": 4096 if torch.cuda.is_available() else 1280}
 
 
