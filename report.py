@@ -47,8 +47,8 @@ body { font: 15px/1.45 system-ui, sans-serif; max-width: 1200px; margin: auto; p
   color: #1a1a1a; background: white; overflow-wrap: anywhere }
 .curves { display: grid; grid-template-columns: repeat(auto-fill, minmax(270px, 1fr)) }
 img { width: 100% }
-.wide { overflow-x: auto }
-th, td { padding: 2px 10px 2px 0; text-align: left; white-space: nowrap }
+.wide { overflow-x: auto; font-size: 13px }
+th, td { padding: 2px 7px 2px 0; text-align: left; white-space: nowrap }
 details { margin: 4px 0; padding-left: 8px; border-left: 3px solid #ddd }
 summary { cursor: pointer }
 pre { white-space: pre-wrap; font-size: 13px }

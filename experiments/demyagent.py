@@ -1,0 +1,192 @@
+"""DemyAgent's six experiments.
+
+    python experiments/demyagent.py NAME [--size demo|smoke|paper] [--seeds N ...] [--out DIR]
+
+    sft          real against stitched trajectories
+    clip         --clip-high 0.2, 0.28, 0.315 and 0.35
+    algorithms   GRPO-T, GRPO-TCR and GRPO-SCR
+    mix          diverse problems against those of one source
+    filter       with and without the model-aware filter
+    tool-use     tool success against calls and thinking length, in the runs of `algorithms`
+
+Each prints a Markdown table, and draws DIR/NAME.png. The same command resumes, and experiments with
+one DIR share their runs. Other flags go to every run. At paper size it launches 8 GPUs.
+"""
+
+import argparse
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from launch import ROOT, curves, draw, launch, read_rows
+from matplotlib.figure import Figure
+
+SAMPLES = ROOT / "samples"
+TITLES = {
+    "accuracy": "accuracy",
+    "reward": "reward",
+    "entropy": "entropy",
+    "clip_fraction": "clip fraction",
+    "zero_variance_groups": "groups without signal",
+    "tool_success": "calls that ran",
+    "tool_calls": "calls per episode",
+    "tokens_per_turn": "tokens per turn",
+}
+Arms = dict[str, list[Path]]  # each arm's run folders, one for each seed
+
+
+@dataclass(frozen=True)
+class Lab:
+    out: Path
+    size: str
+    seeds: list[int]
+    flags: list[str]
+
+    def run(self, script: str, *own: object) -> None:
+        launch(script, self.size, "--recipe", "grpo-tcr", *self.flags, *own)
+
+    def sft(self, name: str, seed: int, *own: object) -> Path:
+        folder = self.out / f"sft-{name}-{seed}"
+        if not (folder / "sft").exists():
+            self.run("sft.py", "--seed", seed, "--out", folder, *own)
+        return folder / "sft"
+
+    def rl(self, name: str, *own: object, model: str | None = None) -> list[Path]:
+        """With one seed, every arm starts from the same SFT model and draws the same problems."""
+        folders = [self.out / f"{name}-{seed}" for seed in self.seeds]
+        for seed, folder in zip(self.seeds, folders, strict=True):
+            start = self.sft("weak", seed, "--model", model) if model else self.sft("start", seed)
+            flags = ["--model", start, "--trajectories", "None", "--seed", seed, "--out", folder]
+            self.run("train.py", *flags, *own)
+        return folders
+
+    def save(self, name: str, rows: list[dict[str, Any]]) -> Path:
+        (self.out / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return self.out / name
+
+
+def sft(lab: Lab) -> Arms:
+    data: dict[str, object] = {"real": "Gen-Verse/Open-AgentRL-SFT-3K"}
+    data["stitched"], tries = "JoeYing/ReTool-SFT", []
+    if lab.size != "paper":  # both sets solve the same problems
+        stitched, text = lab.out / "stitched.jsonl", SAMPLES / "solutions.jsonl"
+        if not stitched.exists():
+            launch("curate.py", lab.size, "stitch", "--trajectories", text, "--out", stitched)
+        sets = [read_rows(SAMPLES / "trajectories.jsonl"), read_rows(stitched)]
+        shared = set.intersection(*({row["messages"][0]["content"] for row in s} for s in sets))
+        for name, rows in zip(data, sets, strict=True):
+            rows = [row for row in rows if row["messages"][0]["content"] in shared]
+            data[name] = lab.save(f"{name}-shared.jsonl", rows)
+        tries = ["--k", 4] + ["--limit", 56] * (lab.size == "demo")
+    arms: Arms = {name: [] for name in data}
+    for seed in lab.seeds:
+        for name, source in data.items():
+            model = lab.sft(name, seed, "--trajectories", source)
+            arms[name].append(scores := model.parent / "scores")
+            if not (scores / "eval.json").exists():
+                shutil.rmtree(scores, ignore_errors=True)  # an evaluation that was cut short
+                lab.run("evaluate.py", "--model", model, "--seed", seed, "--out", scores, *tries)
+    return arms
+
+
+def clip(lab: Lab) -> Arms:
+    # The clip acts only on stale data, so a small run makes an update of every group.
+    stale = ["--updates-per-step", 6] * (lab.size == "demo")
+    highs = ["0.2", "0.28", "0.315", "0.35"]
+    return {high: lab.rl(f"clip-{high}", *stale, "--clip-high", high) for high in highs}
+
+
+def algorithms(lab: Lab) -> Arms:
+    return {name: lab.rl(name, "--recipe", name) for name in ("grpo-t", "grpo-tcr", "grpo-scr")}
+
+
+def mix(lab: Lab) -> Arms:
+    single: object = "BytedTsinghua-SIA/DAPO-Math-17k"
+    if lab.size != "paper":  # one kind of the fourteen
+        rows = [row for row in read_rows(SAMPLES / "train.jsonl") if row["kind"] == "product_minus"]
+        single = lab.save("single.jsonl", rows)
+    return {"diverse": lab.rl("grpo-tcr"), "single": lab.rl("single", "--problems", single)}
+
+
+def model_aware_filter(lab: Lab) -> Arms:
+    weak, few = "Qwen/Qwen2.5-7B-Instruct" if lab.size == "paper" else None, []
+    if lab.size != "paper":  # trying all 840 eight times would cost more than the RL
+        rows = read_rows(SAMPLES / "train.jsonl")[: 98 if lab.size == "demo" else 14]
+        few = ["--problems", lab.save("few.jsonl", rows)]
+    return {
+        "all": lab.rl("unfiltered", *few, model=weak),
+        "filtered": lab.rl("filtered", *few, "--filter-k", 8, model=weak),
+    }
+
+
+EXPERIMENTS = {  # how to run it, and the metrics to show
+    "sft": (sft, ""),
+    "clip": (clip, "accuracy entropy clip_fraction"),
+    "algorithms": (algorithms, "accuracy entropy clip_fraction"),
+    "mix": (mix, "accuracy entropy zero_variance_groups"),
+    "filter": (model_aware_filter, "accuracy reward zero_variance_groups"),
+    "tool-use": (algorithms, "tool_success tool_calls tokens_per_turn"),
+}
+
+
+def results(folders: list[Path], metrics: list[str]) -> dict[str, list[float]]:
+    """By seed: the held-out scores in percent, and each metric over the last quarter of the run."""
+    scores = [json.loads((folder / "eval.json").read_text()) for folder in folders]
+    if not metrics:
+        k = scores[0]["k"]
+        return {f"{n}@{k}": [100 * own[n] for own in scores] for n in ("avg", "pass", "maj")}
+    stages = {"held out, before": "base", "held out, after": "rl"}
+    table = {name: [100 * own[stage]["avg"] for own in scores] for name, stage in stages.items()}
+    for metric in metrics:
+        values = curves(folders, metric)
+        table[TITLES[metric]] = np.nanmean(values[:, 3 * values.shape[1] // 4 :], 1).tolist()
+    return table
+
+
+def cell(values: list[float]) -> str:
+    spread = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
+    return f"{np.mean(values):.3g}{spread}"
+
+
+def draw_scores(table: dict[str, dict[str, list[float]]], file: Path) -> None:
+    figure = Figure(figsize=(9, 2.5), layout="constrained")
+    for axes, score in zip(figure.subplots(1, 3, sharey=True), table["real"], strict=True):
+        for name, own in table.items():
+            axes.bar(name, np.mean(own[score]))
+            axes.plot([name] * len(own[score]), own[score], "k.")  # a dot for each seed
+        axes.set_title(f"{score}, %")
+    figure.savefig(file, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("name", choices=EXPERIMENTS)
+    parser.add_argument("--size", choices=["demo", "smoke", "paper"], default="demo")
+    parser.add_argument("--seeds", type=int, nargs="+", help="default: 0; for sft and clip 0 1 2")
+    parser.add_argument("--out", type=Path, help="default: runs/demyagent-SIZE")
+    args, flags = parser.parse_known_args()
+    seeds = args.seeds or ([0, 1, 2] if args.name in ("sft", "clip") else [0])
+    lab = Lab(args.out or Path(f"runs/demyagent-{args.size}"), args.size, seeds, flags)
+    lab.out.mkdir(parents=True, exist_ok=True)
+
+    experiment, shown = EXPERIMENTS[args.name]
+    arms, metrics, picture = experiment(lab), shown.split(), lab.out / f"{args.name}.png"
+    table = {name: results(folders, metrics) for name, folders in arms.items()}
+    if metrics:
+        draw(arms, {metric: TITLES[metric] for metric in metrics}, picture)
+    else:
+        draw_scores(table, picture)
+    header = list(next(iter(table.values())))
+    print(f"\n| | {' | '.join(header)} |\n" + "|---" * (len(header) + 1) + "|")
+    for name, own in table.items():
+        print(f"| {name} | {' | '.join(map(cell, own.values()))} |")
+    print(f"\nThe picture is in {picture}")
+
+
+if __name__ == "__main__":
+    main()
