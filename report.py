@@ -107,10 +107,14 @@ def _read(file: Path) -> list[_Line]:
     if not file.is_file():
         return []
     text = file.read_text(encoding="utf-8", errors="replace")
-    try:
-        return list(map(json.loads, text.split("\n")[:-1] if file.suffix == ".jsonl" else [text]))
-    except ValueError as error:
-        raise ValueError(f"{file} is damaged ({error}). Mend it, or remove it.") from None
+    lines, rows = text.split("\n") if file.suffix == ".jsonl" else [text, ""], list[_Line]()
+    for number, line in enumerate(lines, 1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            if number < len(lines):
+                raise ValueError(f"{file} is damaged from line {number} on. Mend it.") from None
+    return rows
 
 
 def _overview(runs: list[_Run]) -> str:

@@ -99,6 +99,8 @@ def test_a_run_that_is_going_on(folder, tmp_path):
     lines = (live / "metrics.jsonl").read_text()
     (live / "metrics.jsonl").write_text(lines[:-20])
     assert "2 of 3" in write_report([live]).read_text()
+    (live / "metrics.jsonl").write_text(lines.replace("\n", "\n\n").strip())  # as edited by hand
+    assert "3 of 3" in write_report([live]).read_text()
     for name in ("metrics.jsonl", "eval.json", "evals.jsonl"):
         (live / name).unlink()
     assert "0 of 3" in write_report([live]).read_text()
