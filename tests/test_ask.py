@@ -1,24 +1,37 @@
 import sys
 
 import pytest
-from helpers import END, ScriptedSampler, call_text
+from helpers import END, ScriptedSampler, call_text, save_tiny_model
 
 from ask import ask
-from rollout import Agent
+from evaluate import load_agent, load_chat
+from recipes import Config
+from rollout import Agent, rollout
 from sampler import Completion
 
 
-@pytest.mark.parametrize("sampler", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-def test_one_episode_is_shown_and_nothing_is_saved(run, taught, tmp_path, capsys, sampler):
+def test_one_episode_is_shown_and_nothing_is_saved(run, taught, tmp_path, capsys):
     model, chat, _ = taught
     flags = ["--system-prompt", "", "--call-format", "hermes" if chat._hermes else "fenced"]
-    flags += ["--eval-temperature", 0, "--sampler", sampler, "--dtype", "float32"]
+    flags += ["--eval-temperature", 0, "--sampler", "transformers", "--dtype", "float32"]
     run("evaluate.py", "--model", model, "--ask", "Q?", *flags)
     printed = capsys.readouterr().out
     start = chat.decode(chat.prompt("Q?"))
     assert printed.count(start) == printed.count("6*7") == printed.count("\\boxed{4") == 1
     assert chat.decode(chat.tool_reply("42")) in printed and "[stop: answer; calls: 1;" in printed
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("sampler", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_its_pauses_change_no_greedy_token(tmp_path, sampler):
+    model = save_tiny_model(tmp_path, head_dim=32)
+    cfg = Config(model=model, sampler=sampler, dtype="float32", max_response_tokens=40)
+    agent = load_agent(cfg, load_chat(cfg))
+    with agent.sandbox:
+        live = ask(agent, "Q?", 0, 0.0, 1.0)
+        (whole,) = rollout(agent, ["Q?"], seed=0, temperature=0.0)
+    agent.sampler.close()
+    assert live.tokens == whole.tokens and live.response_length == 40
 
 
 class Trickle(ScriptedSampler):
