@@ -58,7 +58,8 @@ def _collapse(steps: _Steps, settings: _Settings) -> str | None:
 
 
 def _runaway(steps: _Steps, settings: _Settings) -> str | None:
-    first, now = _first(steps, "entropy"), _now(steps, "entropy")
+    trained = [step for step in steps if step["entropy"] is not None]
+    first, now = _mean(trained[:1], "entropy"), _now(steps, "entropy")  # one step can wreck a model
     if now > 1.5 * first + 0.3:
         return (
             f"Entropy rose from {first:.2f} to {now:.2f}: the model is drifting towards noise. Try "

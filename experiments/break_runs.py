@@ -14,9 +14,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from launch import ROOT, read_rows
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
 
-from diagnose import diagnose
+from diagnose import diagnose  # noqa: E402
 
 SMALL = "--trajectories None --eval-problems None --steps 8 --problems-per-step 2 --save-every 99"
 FAULTS = {
@@ -49,7 +50,7 @@ def train_with_a_stale_sampler() -> None:
 
 
 def first_findings(folder: Path) -> dict[str, int]:
-    steps = read_rows(folder / "metrics.jsonl")
+    steps = list(map(json.loads, (folder / "metrics.jsonl").open()))
     settings, first = json.loads((folder / "config.json").read_text()), dict[str, int]()
     for count in range(1, len(steps) + 1):
         for sign in diagnose(steps[:count], settings):

@@ -35,6 +35,11 @@ def test_each_sign_alone(sign, broken, evidence, flag):
     assert diagnose(broken[:3], SETTINGS) == {}
 
 
+def test_a_runaway_from_the_second_step_on():
+    broken = [HEALTHY | {"entropy": entropy} for entropy in (0.37, 1.67, 1.69, 1.83)]
+    assert list(diagnose(broken, SETTINGS)) == ["entropy runaway"]
+
+
 def test_what_is_no_fault():
     assert diagnose(steps(40), SETTINGS) == {}
     assert diagnose(steps(40, accuracy=0.95, entropy=0.01, reward=0.0), SETTINGS) == {}
