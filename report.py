@@ -129,9 +129,8 @@ def _overview(runs: list[_Run]) -> str:
             for name, value in run.settings.items()
             if value != runs[0].settings.get(name) and name not in ("id", "out", "data", "versions")
         ]
-        differences += [f"<p>{_name(run)}: <code>{escape(' '.join(flags))}</code></p>"] * bool(
-            flags
-        )
+        if flags:
+            differences.append(f"<p>{_name(run)}: <code>{escape(' '.join(flags))}</code></p>")
     header = ["Run", "Steps", "Held out: base", "after SFT", "after RL"]
     return _table(header, rows) + "".join(differences)
 
@@ -182,7 +181,7 @@ def _diagnosis(run: _Run) -> str:
 
 def _episodes(run: _Run, steps: Sequence[int]) -> str:
     page = []
-    for step in sorted({*steps} or {line["step"] for line in run.steps[:1] + run.steps[-1:]}):
+    for step in sorted({*steps} or {int(line["step"]) for line in run.steps[:1] + run.steps[-1:]}):
         records = _read(run.folder / "episodes" / f"step-{step:04d}.jsonl")
         groups = islice(groupby(records, key=lambda record: record["group"]), _GROUPS_SHOWN)
         page.append(f"<h3>{_name(run)}, step {step}</h3>")

@@ -19,9 +19,10 @@ sys.path.insert(0, str(ROOT))
 
 from diagnose import diagnose  # noqa: E402
 
+ONE = str(ROOT / "samples" / "group.jsonl")  # its rows all hold one problem
 SMALL = "--trajectories None --eval-problems None --steps 8 --problems-per-step 2 --save-every 99"
 FAULTS = {
-    "entropy collapse": "--lr 1e-4 --steps 12 --reward-function HERE:sure",
+    "entropy collapse": "--lr 1e-4 --problems ONE --reward-function HERE:sure",
     "entropy runaway": "--lr 1e-3 --steps 4 --shuffle-rewards",
     "tool avoidance": "--lr 1e-4 --reward-function HERE:no_calls",
     "stagnant reward": "--lr 1e-9 --steps 20 --group-size 4",
@@ -67,7 +68,8 @@ def main() -> None:
     found = {}
     for sign in args.only:
         folder = args.out / sign.replace(" ", "-")
-        own = [word.replace("HERE", __file__) for word in f"{SMALL} {FAULTS[sign]}".split()]
+        words = f"{SMALL} {FAULTS[sign]}".split()
+        own = [ONE if word == "ONE" else word.replace("HERE", __file__) for word in words]
         script = __file__ if "--stale-sampler" in own else ROOT / "train.py"
         command = [sys.executable, script, "--model", args.model, "--sampler", "transformers"]
         if status := subprocess.run([*command, "--out", folder, *own, *flags]).returncode:

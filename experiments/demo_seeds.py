@@ -3,7 +3,7 @@
     python experiments/demo_seeds.py [--out runs/seeds] [--seeds 0 1 2] [--control-seeds 0]
 
 Runs the demo with each seed. The control repeats RL from a seed's SFT model with the rewards
-shuffled within each group. Finished runs are reused. Prints a Markdown table.
+shuffled within each group. Finished runs are reused. Prints a Markdown table, and one by kind of problem.
 """
 
 import argparse
@@ -65,6 +65,12 @@ def main() -> None:
         in_all = all(stage in right for right in runs)
         mean = cell(np.mean([right[stage] for right in runs], axis=0)) if in_all else ""
         print(f"| {stage} |", " | ".join([*cells, mean]), "|")
+
+    kinds = np.array([json.loads(line)["kind"] for line in (ROOT / "samples/test.jsonl").open()])
+    print("\n| Kind | Episodes | Right after SFT | Right after RL |\n|---|---|---|---|")
+    for kind in dict.fromkeys(kinds):
+        sft, rl = (np.array([right[s][kinds == kind] for right in runs]) for s in ("sft", "rl"))
+        print(f"| {kind} | {rl.size} | {sft.sum():.0f} | {rl.sum():.0f} |")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@
     tool-use     tool success against calls and thinking length, in the runs of `algorithms`
 
 Each prints a Markdown table, and draws DIR/NAME.png. The same command resumes, and experiments with
-one DIR share their runs. Other flags go to every run. At paper size it launches 8 GPUs.
+one DIR share their runs. Other flags go to every run. At paper size it launches 8 GPUs. At demo
+size a run is shorter than the demo, since there are seventeen: see SHORT.
 """
 
 import argparse
@@ -25,6 +26,8 @@ from launch import ROOT, curves, draw, launch, read_rows
 from matplotlib.figure import Figure
 
 SAMPLES = ROOT / "samples"
+# The clip acts only on stale data, so each group is an update of its own.
+SHORT = "--steps 5 --updates-per-step 6 --eval-limit 70"
 TITLES = {
     "accuracy": "accuracy",
     "reward": "reward",
@@ -46,7 +49,18 @@ class Lab:
     flags: list[str]
 
     def run(self, script: str, *own: object) -> None:
-        launch(script, self.size, "--recipe", "grpo-tcr", *self.flags, *own)
+        flags = SHORT.split() * (self.size == "demo") + self.flags
+        if script == "sft.py":  # it refuses RL's flags
+            parser = argparse.ArgumentParser(allow_abbrev=False)
+            parser.add_argument("--steps", "--lr")
+            _, flags = parser.parse_known_args(flags)
+        launch(script, self.size, "--recipe", "grpo-tcr", *flags, *own)
+
+    def score(self, model: Path, seed: int, *own: object) -> None:
+        scores = model.parent / "scores"
+        if not (scores / "eval.json").exists():
+            shutil.rmtree(scores, ignore_errors=True)  # an evaluation that was cut short
+            self.run("evaluate.py", "--model", model, "--seed", seed, "--out", scores, *own)
 
     def sft(self, name: str, seed: int, *own: object) -> Path:
         folder = self.out / f"sft-{name}-{seed}"
@@ -55,12 +69,16 @@ class Lab:
         return folder / "sft"
 
     def rl(self, name: str, *own: object, model: str | None = None) -> list[Path]:
-        """With one seed, every arm starts from the same SFT model and draws the same problems."""
+        """All runs start from one SFT model, and those with one seed draw the same problems."""
+        start = self.sft("weak", 0, "--model", model) if model else self.sft("start", 0)
+        self.score(start, 0)
+        flags = ["--model", start, "--trajectories", "None"]
+        if self.size != "paper":  # or each run would score the start again
+            flags += ["--eval-problems", "None"]
         folders = [self.out / f"{name}-{seed}" for seed in self.seeds]
         for seed, folder in zip(self.seeds, folders, strict=True):
-            start = self.sft("weak", seed, "--model", model) if model else self.sft("start", seed)
-            flags = ["--model", start, "--trajectories", "None", "--seed", seed, "--out", folder]
-            self.run("train.py", *flags, *own)
+            self.run("train.py", *flags, "--seed", seed, "--out", folder, *own)
+            self.score(folder / "model", seed)
         return folders
 
     def save(self, name: str, rows: list[dict[str, Any]]) -> Path:
@@ -80,23 +98,19 @@ def sft(lab: Lab) -> Arms:
         for name, rows in zip(data, sets, strict=True):
             rows = [row for row in rows if row["messages"][0]["content"] in shared]
             data[name] = lab.save(f"{name}-shared.jsonl", rows)
-        tries = ["--k", 4] + ["--limit", 56] * (lab.size == "demo")
+        tries = ["--k", 4] + ["--limit", 42] * (lab.size == "demo")
     arms: Arms = {name: [] for name in data}
     for seed in lab.seeds:
         for name, source in data.items():
             model = lab.sft(name, seed, "--trajectories", source)
-            arms[name].append(scores := model.parent / "scores")
-            if not (scores / "eval.json").exists():
-                shutil.rmtree(scores, ignore_errors=True)  # an evaluation that was cut short
-                lab.run("evaluate.py", "--model", model, "--seed", seed, "--out", scores, *tries)
+            lab.score(model, seed, *tries)
+            arms[name].append(model.parent)
     return arms
 
 
 def clip(lab: Lab) -> Arms:
-    # The clip acts only on stale data, so a small run makes an update of every group.
-    stale = ["--updates-per-step", 6] * (lab.size == "demo")
-    highs = ["0.2", "0.28", "0.315", "0.35"]
-    return {high: lab.rl(f"clip-{high}", *stale, "--clip-high", high) for high in highs}
+    names = {"0.2": "clip-0.2", "0.28": "grpo-tcr", "0.315": "clip-0.315", "0.35": "clip-0.35"}
+    return {high: lab.rl(name, "--clip-high", high) for high, name in names.items()}
 
 
 def algorithms(lab: Lab) -> Arms:
@@ -114,7 +128,7 @@ def mix(lab: Lab) -> Arms:
 def model_aware_filter(lab: Lab) -> Arms:
     weak, few = "Qwen/Qwen2.5-7B-Instruct" if lab.size == "paper" else None, []
     if lab.size != "paper":  # trying all 840 eight times would cost more than the RL
-        rows = read_rows(SAMPLES / "train.jsonl")[: 98 if lab.size == "demo" else 14]
+        rows = read_rows(SAMPLES / "train.jsonl")[: 42 if lab.size == "demo" else 14]
         few = ["--problems", lab.save("few.jsonl", rows)]
     return {
         "all": lab.rl("unfiltered", *few, model=weak),
@@ -132,14 +146,19 @@ EXPERIMENTS = {  # how to run it, and the metrics to show
 }
 
 
+def read_scores(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "scores" / "eval.json").read_text())
+
+
 def results(folders: list[Path], metrics: list[str]) -> dict[str, list[float]]:
     """By seed: the held-out scores in percent, and each metric over the last quarter of the run."""
-    scores = [json.loads((folder / "eval.json").read_text()) for folder in folders]
+    scores = [read_scores(folder) for folder in folders]
     if not metrics:
         k = scores[0]["k"]
         return {f"{n}@{k}": [100 * own[n] for own in scores] for n in ("avg", "pass", "maj")}
-    stages = {"held out, before": "base", "held out, after": "rl"}
-    table = {name: [100 * own[stage]["avg"] for own in scores] for name, stage in stages.items()}
+    start = Path(json.loads((folders[0] / "config.json").read_text())["model"]).parent
+    table = {"held out, before": [100 * read_scores(start)["avg"]]}
+    table["held out, after"] = [100 * own["avg"] for own in scores]
     for metric in metrics:
         values = curves(folders, metric)
         table[TITLES[metric]] = np.nanmean(values[:, 3 * values.shape[1] // 4 :], 1).tolist()

@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT
 
 pytestmark = pytest.mark.slow
+OTHER_HIGHS = ("0.2", "0.315", "0.35")
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def experiment(run, tiny_model, monkeypatch, capsys):
     "name, setting, arms",
     [
         ("sft", "trajectories", {"sft-real-0": "real-shared", "sft-stitched-0": "stitched-shared"}),
-        ("clip", "clip_high", {f"clip-{high}-0": str(high) for high in (0.2, 0.28, 0.315, 0.35)}),
+        ("clip", "clip_high", {"grpo-tcr-0": "0.28"} | {f"clip-{h}-0": h for h in OTHER_HIGHS}),
         ("tool-use", "clip_high", {"grpo-t-0": "0.2", "grpo-tcr-0": "0.28", "grpo-scr-0": "0004"}),
         ("mix", "problems", {"grpo-tcr-0": "train.jsonl", "single-0": "single.jsonl"}),
         ("filter", "filter_k", {"unfiltered-0": "None", "filtered-0": "8"}),
@@ -42,6 +43,7 @@ def experiment(run, tiny_model, monkeypatch, capsys):
 def test_demyagent(experiment, tmp_path, name, setting, arms):
     (tmp_path / "coin.py").write_text("def toss(_, episode): return sum(episode.tokens) % 2 == 0")
     command = ["demyagent.py", name, "--seeds", 0, "--reward-function", "coin.py:toss"]
+    command += ["--steps", 1, "--lr=1e-5"]  # which sft.py would refuse
     table = experiment(*command)
     assert len(table) == len(arms) and (tmp_path / "out" / f"{name}.png").stat().st_size
     for arm, value in arms.items():

@@ -101,6 +101,8 @@ def test_a_run_that_is_going_on(folder, tmp_path):
     assert "2 of 3" in write_report([live]).read_text()
     (live / "metrics.jsonl").write_text(lines.replace("\n", "\n\n").strip())  # as edited by hand
     assert "3 of 3" in write_report([live]).read_text()
+    (live / "metrics.jsonl").write_text(lines.replace('"step": 1,', '"step": 1.0,'))
+    assert "step 1</h3>" in write_report([live]).read_text()
     for name in ("metrics.jsonl", "eval.json", "evals.jsonl"):
         (live / name).unlink()
     assert "0 of 3" in write_report([live]).read_text()
