@@ -3,7 +3,8 @@
     python experiments/demo_seeds.py [--out runs/seeds] [--seeds 0 1 2] [--control-seeds 0]
 
 Runs the demo with each seed. The control repeats RL from a seed's SFT model with the rewards
-shuffled within each group. Finished runs are reused. Prints a Markdown table, and one by kind of problem.
+shuffled within each group. Finished runs are reused. Prints two Markdown tables: by seed,
+and by kind of problem.
 """
 
 import argparse
