@@ -11,7 +11,7 @@
 
 Each prints a Markdown table, and draws DIR/NAME.png. The same command resumes, and experiments with
 one DIR share their runs. Other flags go to every run. At paper size it launches 8 GPUs. At demo
-size a run is shorter than the demo, since there are seventeen: see SHORT.
+size there are seventeen runs, so they are short, on bare sums that the model learns in a few steps.
 """
 
 import argparse
@@ -26,8 +26,9 @@ from launch import ROOT, curves, draw, launch, read_rows
 from matplotlib.figure import Figure
 
 SAMPLES = ROOT / "samples"
+SUMS, HELD_OUT = SAMPLES / "arithmetic_train.jsonl", SAMPLES / "arithmetic_test.jsonl"
 # The clip acts only on stale data, so each group is an update of its own.
-SHORT = "--steps 5 --updates-per-step 6 --eval-limit 70"
+SHORT = "--steps 4 --group-size 4 --updates-per-step 6 --max-response-tokens 96"
 TITLES = {
     "accuracy": "accuracy",
     "reward": "reward",
@@ -50,9 +51,11 @@ class Lab:
 
     def run(self, script: str, *own: object) -> None:
         flags = SHORT.split() * (self.size == "demo") + self.flags
-        if script == "sft.py":  # it refuses RL's flags
+        if self.size != "paper":
+            flags = ["--problems", str(SUMS), "--eval-problems", str(HELD_OUT), *flags]
+        if script != "train.py":  # sft.py refuses RL's flags; evaluate.py would score its problems
             parser = argparse.ArgumentParser(allow_abbrev=False)
-            parser.add_argument("--steps", "--lr")
+            parser.add_argument("--steps", "--lr", "--problems")
             _, flags = parser.parse_known_args(flags)
         launch(script, self.size, "--recipe", "grpo-tcr", *flags, *own)
 
@@ -98,7 +101,7 @@ def sft(lab: Lab) -> Arms:
         for name, rows in zip(data, sets, strict=True):
             rows = [row for row in rows if row["messages"][0]["content"] in shared]
             data[name] = lab.save(f"{name}-shared.jsonl", rows)
-        tries = ["--k", 4] + ["--limit", 42] * (lab.size == "demo")
+        tries = ["--k", 4] + ["--limit", 24] * (lab.size == "demo")
     arms: Arms = {name: [] for name in data}
     for seed in lab.seeds:
         for name, source in data.items():
@@ -118,18 +121,21 @@ def algorithms(lab: Lab) -> Arms:
 
 
 def mix(lab: Lab) -> Arms:
-    single: object = "BytedTsinghua-SIA/DAPO-Math-17k"
-    if lab.size != "paper":  # one kind of the fourteen
-        rows = [row for row in read_rows(SAMPLES / "train.jsonl") if row["kind"] == "product_minus"]
-        single = lab.save("single.jsonl", rows)
-    return {"diverse": lab.rl("grpo-tcr"), "single": lab.rl("single", "--problems", single)}
+    if lab.size == "paper":
+        maths = "BytedTsinghua-SIA/DAPO-Math-17k"
+        return {"diverse": lab.rl("grpo-tcr"), "single": lab.rl("single", "--problems", maths)}
+    both = lab.save("diverse.jsonl", read_rows(SUMS) + read_rows(SAMPLES / "train.jsonl"))
+    return {"diverse": lab.rl("diverse", "--problems", both), "single": lab.rl("grpo-tcr")}
 
 
 def model_aware_filter(lab: Lab) -> Arms:
     weak, few = "Qwen/Qwen2.5-7B-Instruct" if lab.size == "paper" else None, []
-    if lab.size != "paper":  # trying all 840 eight times would cost more than the RL
-        rows = read_rows(SAMPLES / "train.jsonl")[: 42 if lab.size == "demo" else 14]
-        few = ["--problems", lab.save("few.jsonl", rows)]
+    if (
+        lab.size != "paper"
+    ):  # as for the paper's weak model, many are out of reach: they need a loop
+        loops = [row for row in read_rows(SAMPLES / "train.jsonl") if row["kind"] == "square_sum"]
+        each = 12 if lab.size == "demo" else 6
+        few = ["--problems", lab.save("few.jsonl", read_rows(SUMS)[:each] + loops[:each])]
     return {
         "all": lab.rl("unfiltered", *few, model=weak),
         "filtered": lab.rl("filtered", *few, "--filter-k", 8, model=weak),

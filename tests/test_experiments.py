@@ -36,7 +36,7 @@ def experiment(run, tiny_model, monkeypatch, capsys):
         ("sft", "trajectories", {"sft-real-0": "real-shared", "sft-stitched-0": "stitched-shared"}),
         ("clip", "clip_high", {"grpo-tcr-0": "0.28"} | {f"clip-{h}-0": h for h in OTHER_HIGHS}),
         ("tool-use", "clip_high", {"grpo-t-0": "0.2", "grpo-tcr-0": "0.28", "grpo-scr-0": "0004"}),
-        ("mix", "problems", {"grpo-tcr-0": "train.jsonl", "single-0": "single.jsonl"}),
+        ("mix", "problems", {"grpo-tcr-0": "arithmetic_train.jsonl", "diverse-0": "diverse.jsonl"}),
         ("filter", "filter_k", {"unfiltered-0": "None", "filtered-0": "8"}),
     ],
 )
@@ -50,6 +50,8 @@ def test_demyagent(experiment, tmp_path, name, setting, arms):
         assert value in str(
             json.loads((tmp_path / "out" / arm / "config.json").read_text())[setting]
         )
+        scored = json.loads((tmp_path / "out" / arm / "scores" / "config.json").read_text())
+        assert scored["eval_problems"] == [str(ROOT / "samples" / "arithmetic_test.jsonl")]
     if name in ("sft", "filter"):  # a second call trains nothing
         weights = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.safetensors")}
         assert experiment(*command) == table
