@@ -188,20 +188,30 @@ def test_sampler_and_trainer_agree_over_multi_turn_episodes(taught, sandbox):
     assert (policy.score(batch, 1.0)[0] - sampled).abs().max() > 1e-2
 
 
-def run_rl(taught, sandbox, folder, **settings):
+def run_rl(taught, sandbox, folder, policy=None, **settings):
     model, chat, _ = taught
+    policy = policy or Policy(model, torch.float32)
     cfg = replace(Config(problems_per_step=2, group_size=8, lr=1e-3), **settings)
     agent = Agent(chat, TransformersSampler(model), sandbox, max_tokens=150, max_calls=2)
     log = RunLog(str(folder), "rl")
     log.start(cfg)
     torch.manual_seed(0)
-    train_rl(Policy(model, torch.float32), agent, [Problem("Q?", "42")], {}, log, cfg)
+    train_rl(policy, agent, [Problem("Q?", "42")], {}, log, cfg)
     return read_jsonl(folder / "metrics.jsonl")
 
 
 def test_rl_learns_the_rewarded_answer(taught, sandbox, tmp_path):
-    steps = run_rl(taught, sandbox, tmp_path, steps=6, group_size=16, lr=3e-4)
-    assert steps[0]["accuracy"] < 0.7 and steps[-1]["accuracy"] + steps[-2]["accuracy"] > 1.7
+    model, chat, _ = taught
+    policy, plain = Policy(model, torch.float32), AutoModelForCausalLM.from_pretrained(model)
+    tokens, mask = chat.encode(trajectory().messages)
+
+    def chance_of_the_right_episode():  # exact, where a step's accuracy is 32 noisy draws
+        plain.load_state_dict(policy.model.state_dict())
+        return (plain_logprobs(plain, tokens) * torch.tensor(mask[1:])).sum().exp()
+
+    assert chance_of_the_right_episode() < 0.55
+    steps = run_rl(taught, sandbox, tmp_path, policy, steps=6, group_size=16, lr=3e-4)
+    assert chance_of_the_right_episode() > 0.85
     assert max(step["logprob_gap"] for step in steps) < 1e-4  # the sampler gets each step's weights
 
 
