@@ -130,9 +130,8 @@ def mix(lab: Lab) -> Arms:
 
 def model_aware_filter(lab: Lab) -> Arms:
     weak, few = "Qwen/Qwen2.5-7B-Instruct" if lab.size == "paper" else None, []
-    if (
-        lab.size != "paper"
-    ):  # as for the paper's weak model, many are out of reach: they need a loop
+    if lab.size != "paper":
+        # As for the paper's weak model, many problems are out of reach: these need a loop.
         loops = [row for row in read_rows(SAMPLES / "train.jsonl") if row["kind"] == "square_sum"]
         each = 12 if lab.size == "demo" else 6
         few = ["--problems", lab.save("few.jsonl", read_rows(SUMS)[:each] + loops[:each])]

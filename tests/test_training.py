@@ -202,12 +202,11 @@ def run_rl(taught, sandbox, folder, policy=None, **settings):
 
 def test_rl_learns_the_rewarded_answer(taught, sandbox, tmp_path):
     model, chat, _ = taught
-    policy, plain = Policy(model, torch.float32), AutoModelForCausalLM.from_pretrained(model)
+    policy = Policy(model, torch.float32)
     tokens, mask = chat.encode(trajectory().messages)
 
     def chance_of_the_right_episode():  # exact, where a step's accuracy is 32 noisy draws
-        plain.load_state_dict(policy.model.state_dict())
-        return (plain_logprobs(plain, tokens) * torch.tensor(mask[1:])).sum().exp()
+        return (plain_logprobs(policy.model, tokens) * torch.tensor(mask[1:])).sum().exp()
 
     assert chance_of_the_right_episode() < 0.55
     steps = run_rl(taught, sandbox, tmp_path, policy, steps=6, group_size=16, lr=3e-4)
