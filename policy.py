@@ -14,7 +14,6 @@ Imports: ranks.py; torch and transformers.
 """
 
 import shutil
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +21,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -30,11 +28,13 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AttentionInterface, AutoModelForCausalLM, GenerationConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ranks import RANK, RANKS, best_device, gather, stop_if_asked
+from ranks import compute_dtype as compute_dtype
+from sampler import check_model as check_model
 
 LOGITS_CHUNK = 512  # tokens whose logits exist at one time
 
@@ -255,38 +255,3 @@ class Policy:
 
 def _whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def compute_dtype(name: str) -> torch.dtype:
-    """The dtype called `name`. "auto" is bfloat16 unless the hardware would have to emulate it."""
-    if name != "auto":
-        return getattr(torch, name)
-    if best_device() == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
-
-
-def check_model(model: str, episode_tokens: int = 0) -> int:
-    """Refuse what cannot work, before any weights are loaded. Returns the context length."""
-    transformers.logging.disable_progress_bar()
-    try:
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-    except Exception as error:  # the Hub client has an error type for each way to fail
-        cause = str(error).strip().splitlines()[0]
-        raise ValueError(
-            f"cannot load the model {model!r}. Pass --model a Hub id or a model folder. ({cause})"
-        ) from None
-    rescales = ("final_logit_softcapping", "logit_scale", "logits_scaling")
-    if any(getattr(config, name, None) not in (None, 1) for name in rescales):
-        raise ValueError(f"{model} rescales its logits. Use a model like Llama, Qwen2.5 or Qwen3.")
-    # The attention masks here know of no sliding window, so nothing may be longer than one.
-    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "sliding_window")]
-    context = min(limit or sys.maxsize for limit in limits)
-    if episode_tokens > context:
-        raise ValueError(
-            f"{model} sees {context} tokens at once, but an episode may take {episode_tokens}. "
-            "Lower --max-prompt-tokens or --max-response-tokens."
-        )
-    return context

@@ -39,6 +39,17 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def compute_dtype(name: str) -> torch.dtype:
+    """The dtype called `name`. "auto" is bfloat16 unless the hardware would have to emulate it."""
+    if name != "auto":
+        return getattr(torch, name)
+    if best_device() == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
 def own_cores() -> int:
     """This rank's share of the machine's cores."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

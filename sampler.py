@@ -17,6 +17,7 @@ Imports: torch and transformers.
 """
 
 import random
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,9 +25,10 @@ from itertools import chain, pairwise
 from typing import Any, Literal, Protocol
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 _NEW_TOKENS_PER_STEP = 1024  # past this many prompt tokens, the next request waits a step
 _REQUESTS_PER_BLOCK = {"cpu": 8, "cuda": 64}  # how many attend together; a GPU pays for each call
@@ -74,6 +76,30 @@ class Sampler(Protocol):
 
     def close(self) -> None:
         """End the engine. With several ranks, call this last: vLLM ends their connection too."""
+
+
+def check_model(model: str, episode_tokens: int = 0) -> int:
+    """Refuse what cannot work, before any weights are loaded. Returns the context length."""
+    transformers.logging.disable_progress_bar()
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:  # the Hub client has an error type for each way to fail
+        cause = str(error).strip().splitlines()[0]
+        raise ValueError(
+            f"cannot load the model {model!r}. Pass --model a Hub id or a model folder. ({cause})"
+        ) from None
+    rescales = ("final_logit_softcapping", "logit_scale", "logits_scaling")
+    if any(getattr(config, name, None) not in (None, 1) for name in rescales):
+        raise ValueError(f"{model} rescales its logits. Use a model like Llama, Qwen2.5 or Qwen3.")
+    # The attention masks here know of no sliding window, so nothing may be longer than one.
+    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "sliding_window")]
+    context = min(limit or sys.maxsize for limit in limits)
+    if episode_tokens > context:
+        raise ValueError(
+            f"{model} sees {context} tokens at once, but an episode may take {episode_tokens}. "
+            "Lower --max-prompt-tokens or --max-response-tokens."
+        )
+    return context
 
 
 @dataclass

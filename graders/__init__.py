@@ -1,0 +1,1 @@
+"""The graders behind reward.py. Nothing here imports the rest of the project."""

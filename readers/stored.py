@@ -1,0 +1,53 @@
+"""The files that a run stores and reads back. A kill at any moment must leave them readable."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def write_atomically(target: Path) -> Iterator[Path]:
+    """Give a path to write a file or folder at, and rename it to `target` once it is whole."""
+    unfinished = unfinished_path(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(unfinished, ignore_errors=True)  # a kill may have left one
+    yield unfinished
+    if unfinished.is_dir():
+        shutil.rmtree(target, ignore_errors=True)  # a rename replaces a file, but no full folder
+    unfinished.replace(target)
+
+
+def unfinished_path(target: Path) -> Path:
+    """Return where `write_atomically` keeps `target` while it is being written."""
+    return target.with_name(f".{target.name}.partial")
+
+
+def write_json_lines(file: Path, rows: Iterable[Any]) -> None:
+    """Replace `file` with one JSON value a line."""
+    with write_atomically(file) as unfinished, open(unfinished, "w", encoding="utf-8") as stream:
+        for row in rows:
+            stream.write(json.dumps(row) + "\n")
+
+
+def read_json_lines(file: Path) -> list[Any]:
+    """Return the value on each line. A file that does not exist yet has none.
+
+    A last line that lacks its newline and does not parse is left out: it is still being written,
+    or a kill has cut it short.
+    """
+    if not file.is_file():
+        return []
+    lines = file.read_text(encoding="utf-8", errors="replace").split("\n")
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            if number < len(lines):
+                raise ValueError(f"{file} is damaged from line {number} on. Mend it.") from None
+    return rows
