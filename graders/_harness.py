@@ -1,0 +1,268 @@
+"""_harness.py: run test code against a program, inside the sandbox.
+
+A program that shared a process with its tests could read them, end them early, or return an object
+that equals everything. So it gets its own, and only plain data comes back from it. Any other
+object stays there, and the tests hold a `_Remote` in its place.
+
+    the tests' process  -- (action, operands) ---------------->  the program's process
+                        <-- (error, value, changed arguments) --
+
+programs.py sends this file's text into the sandbox, followed by a call of `_run_tests`. So it may
+import only the standard library, and nothing from `__future__`, which `exec` would pass on.
+"""
+
+import ast
+import builtins
+import ctypes
+import importlib
+import json
+import os
+import pickle
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import IO, Any
+
+_PR_SET_DUMPABLE = 4
+_PLAIN_TYPES = (bool, int, float, complex, str, bytes, list, tuple, set, frozenset, dict)
+
+
+def _run_tests(prefix: str, program: str) -> None:
+    """Fork the program's process, run the tests on stdin, and print "all passed" if they did."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # no process may read our memory
+    # A real module, so that pickle can find the prefix's classes in both processes.
+    scope = vars(sys.modules.setdefault("solution", ModuleType("solution")))
+    exec(prefix, scope)
+
+    read_requests, write_requests = os.pipe()
+    read_replies, write_replies = os.pipe()
+    if os.fork() == 0:
+        try:
+            # The program may reach neither the tests nor the verdict's way out.
+            for descriptor in (0, 1, 2, write_requests, read_replies):
+                os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            if re.match(r"\n*[ \t]+\S", program):  # a body, whose `def` line ends the prefix
+                program = prefix + program
+            exec(program, scope)
+            with open(read_requests, "rb") as requests, open(write_replies, "wb") as replies:
+                _answer_requests(scope, requests, replies)
+        finally:
+            os._exit(0)
+
+    os.close(read_requests)
+    os.close(write_replies)
+    with open(write_requests, "wb") as requests, open(read_replies, "rb") as replies:
+        connection = _Connection(requests, replies)
+        test_code, entry_point = json.load(sys.stdin)
+        scope.update(_names_for_tests(test_code, entry_point, set(scope), connection))
+        exec(test_code, scope)
+        if entry_point and "def check(" in test_code:
+            scope["check"](connection.ask("eval", entry_point))
+    if connection.has_called:  # tests that never call the program prove nothing
+        print("all passed")
+
+
+# The tests' process.
+
+
+class _Connection:
+    """The tests' way to the program's process."""
+
+    def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
+        self._requests = requests
+        self._replies = replies
+        self._remotes: dict[int, _Remote] = {}
+        self.has_called = False
+
+    def ask(self, action: str, *operands: Any) -> Any:
+        """Have the program's process do something. Return its result, or raise its error."""
+        _RequestWriter(self._requests).dump((action, operands))
+        self._requests.flush()
+        try:
+            error, value, changed_arguments = _ReplyReader(self._replies, self).load()
+        except BaseException:  # the program has ended, or sent nonsense; no test may catch that
+            os._exit(1)
+
+        if action == "call":
+            self.has_called = True
+            _, arguments, _ = operands
+            for argument, changed in zip(arguments, changed_arguments, strict=True):
+                if type(argument) is list and type(changed) is list:  # as by an in-place sort
+                    argument[:] = changed
+        if error:
+            raise _exception_named(error)
+        return value
+
+    def remote(self, number: int) -> "_Remote":
+        """Return the one stand-in for the program's object with this number."""
+        return self._remotes.setdefault(number, _Remote(self, number))
+
+
+class _Remote:
+    """An object of the program's. It equals nothing but itself, and takes part in no arithmetic."""
+
+    def __init__(self, connection: _Connection, number: int) -> None:
+        vars(self).update(_ask=connection.ask, _number=number)  # `__setattr__` would send them
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._ask("call", self, arguments, keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # or it could pose as an array, say
+            raise AttributeError(name)
+        return self._ask("getattr", self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._ask("setattr", self, name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._ask("list", self))
+
+    def __bool__(self) -> bool:
+        return self._ask("bool", self) is True
+
+
+class _RequestWriter(pickle.Pickler):
+    """Writes a `_Remote` as its number."""
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, _Remote):
+            return value._number
+        return None
+
+
+class _ReplyReader(pickle.Unpickler):
+    """Reads plain data, and a `_Remote` for each object that stayed with the program."""
+
+    def __init__(self, replies: IO[bytes], connection: _Connection) -> None:
+        super().__init__(replies)
+        self._connection = connection
+
+    def persistent_load(self, number: int) -> _Remote:
+        return self._connection.remote(number)
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != ("builtins", "complex"):  # any other could run the program's code
+            raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+        return complex
+
+
+def _exception_named(name: str) -> Exception:
+    """Return the built-in exception with this name, or a plain Exception."""
+    if name == "StopIteration":  # it would end a test's loop early
+        return Exception()
+    kind = getattr(builtins, name, None)
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        return kind()
+    return Exception()
+
+
+def _names_for_tests(
+    test_code: str, entry_point: str | None, prefix_names: set[str], connection: _Connection
+) -> dict[str, Any]:
+    """Return values for the names that the tests use and the prefix does not define.
+
+    The program supplies what the tests lack, but may not swap `abs` or `math` for its own.
+    """
+    used = set()
+    used_before_a_dot = set()
+    for node in ast.walk(ast.parse(test_code)):
+        if isinstance(node, ast.Name):
+            used.add(node.id)
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            used_before_a_dot.add(node.value.id)
+
+    importable = sys.stdlib_module_names - {"this", "antigravity"}  # these two act on import
+    modules = (used_before_a_dot & importable) - prefix_names
+
+    program_names = set(connection.ask("eval", "list(globals())"))
+    offered = (used & program_names) - modules
+    wanted = offered - prefix_names - set(dir(builtins))
+    if not wanted and not entry_point:  # then the task is to write a function called `sum`, say
+        wanted = offered
+    if entry_point and entry_point in used:
+        wanted.add(entry_point)
+
+    values = {name: connection.ask("eval", name) for name in wanted}
+    for name in modules:
+        values[name] = importlib.import_module(name)
+    return values
+
+
+# The program's process.
+
+
+def _answer_requests(scope: dict[str, Any], requests: Any, replies: IO[bytes]) -> None:
+    """Do what the tests ask, until they close the pipe."""
+    kept: dict[int, Any] = {}  # the objects that the tests hold a `_Remote` for
+    actions: dict[str, Callable[..., Any]] = {
+        "eval": lambda code: eval(code, scope),
+        "call": lambda function, arguments, keywords: function(*arguments, **keywords),
+        "getattr": getattr,
+        "setattr": setattr,
+        "list": list,
+        "bool": bool,
+    }
+    while requests.peek():
+        action, operands = _RequestReader(requests, kept).load()
+        error = None
+        value = None
+        try:
+            value = actions[action](*operands)
+        except Exception as raised:
+            error = _builtin_name(raised)
+
+        changed_arguments = []
+        if action == "call":
+            _, arguments, _ = operands
+            for argument in arguments:
+                changed_arguments.append(_as_plain(argument) if type(argument) is list else None)
+        _ReplyWriter(replies, kept).dump((error, _as_plain(value), changed_arguments))
+        replies.flush()
+
+
+class _RequestReader(pickle.Unpickler):
+    """Reads the number of a `_Remote` as the object that it stands for."""
+
+    def __init__(self, requests: IO[bytes], kept: dict[int, Any]) -> None:
+        super().__init__(requests)
+        self._kept = kept
+
+    def persistent_load(self, number: int) -> Any:
+        return self._kept[number]
+
+
+class _ReplyWriter(pickle.Pickler):
+    """Writes plain data as it is. It keeps any other object, and writes a number for it."""
+
+    def __init__(self, replies: IO[bytes], kept: dict[int, Any]) -> None:
+        super().__init__(replies)
+        self._kept = kept
+
+    def persistent_id(self, value: Any) -> int | None:
+        if value is None or type(value) in _PLAIN_TYPES:
+            return None
+        if value is complex:  # pickle writes a complex number as a call of this class
+            return None
+        self._kept[id(value)] = value
+        return id(value)
+
+
+def _builtin_name(error: Exception) -> str:
+    """Return the name of the nearest built-in class of `error`, which the tests know too."""
+    builtin_classes = [kind for kind in type(error).__mro__ if kind.__module__ == "builtins"]
+    return builtin_classes[0].__name__
+
+
+def _as_plain(value: Any) -> Any:
+    """Turn a Counter into a dict, a numpy integer into an int, and so on. Leave other objects."""
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {_as_plain(key): _as_plain(item) for key, item in value.items()}
+    for kind in (list, tuple, set, frozenset):
+        if isinstance(value, kind):
+            return kind(map(_as_plain, value))
+    return value

@@ -1,0 +1,155 @@
+"""_spelling.py: rewrite the many ways to write an answer as one way."""
+
+import re
+
+_LATEX_FOR_SYMBOL = {
+    "∞": r"\infty ",
+    "≤": r"\le ",
+    "≥": r"\ge ",
+    "±": r"\pm ",
+    "∪": r"\cup ",
+    "²": "^2",
+    "³": "^3",
+}
+
+
+def respell(text: str) -> str:
+    """Return the answer in standard LaTeX. Each step relies on the ones before it."""
+    text = _strip_thousands_separators(text)
+    text = _strip_layout(text)
+    text = _unify_spaces(text)
+    text = _unify_fonts(text)
+    text = _unwrap_numbers(text)
+    text = _unify_fractions(text)
+    text = _unify_operators(text)
+    text = _spell_pi(text)
+    text = _spell_roots(text)
+    text = _spell_symbols(text)
+    text = _unify_empty_set(text)
+    text = _unify_degrees(text)
+    text = _escape_percent(text)
+    text = _expand_e_notation(text)
+    text = _expand_repeating_decimals(text)
+    text = _collapse_spaces(text)
+    text = _spell_mixed_number(text)
+    text = _trim(text)
+    text = _unwrap_text(text)
+    return _trim(text)
+
+
+def _strip_thousands_separators(text: str) -> str:
+    r"""Drop the commas that cannot be those of a list: 1{,}000 and 1,\!000 become 1000.
+
+    A number that fills a pair of braces loses them too: \frac{1,000}{3} becomes \frac{1000}{3}.
+    """
+    text = re.sub(r"(?<=\d)(\{,\}|,\\! ?)(?=\d{3}(?!\d))", "", text)
+    number_in_braces = r"(?<!\\)\{\d{1,3}(,\d{3})+\}"
+    return re.sub(number_in_braces, lambda number: number[0].replace(",", ""), text)
+
+
+def _strip_layout(text: str) -> str:
+    r"""Drop what only changes the look: $\left(1\right)$ becomes (1). The currency \$ stays."""
+    size = r"\\(displaystyle|left|right|[bB]igg?)(?![a-zA-Z])"
+    negative_space = r"\\!"
+    math_delimiter = r"(?<!\\)\$"
+    return re.sub(f"{size}|{negative_space}|{math_delimiter}", "", text)
+
+
+def _unify_spaces(text: str) -> str:
+    r"""Write every kind of space as a plain one: 5\,m and 5~m become 5 m."""
+    return re.sub(r"(?<!\\)\\[,;: ]|~|\\q?quad|\s", " ", text)
+
+
+def _unify_fonts(text: str) -> str:
+    r"""Write every font as \text: \mathrm{cm} and {\rm cm} become \text{cm}."""
+    command = r"\\(text(bf|it|rm|normal)?|math(rm|it|bf|sf)|mbox) *\{"
+    switch = r"\{ *\\(rm|bf) "
+    return re.sub(f"{command}|{switch}", r"\\text{", text)
+
+
+def _unwrap_numbers(text: str) -> str:
+    r"""Take numbers and the constants i and e out of \text: 2\text{i} becomes 2i."""
+    return re.sub(r"\\text\{ *([ie]|[\d.]+) *\}", r"\1", text)
+
+
+def _unify_fractions(text: str) -> str:
+    r"""Write every size of fraction alike: \dfrac{1}{2} becomes \frac{1}{2}."""
+    return re.sub(r"\\[dtc]frac", r"\\frac", text)
+
+
+def _unify_operators(text: str) -> str:
+    r"""Write Unicode's and Python's operators in LaTeX: −2×3**4 becomes -2\cdot 3^4."""
+    text = re.sub("[−–]", "-", text)
+    text = text.replace("**", "^")
+    return re.sub("[×·]", r"\\cdot ", text)
+
+
+def _spell_pi(text: str) -> str:
+    r"""Write pi in LaTeX: 2π and 2pi become 2\pi."""
+    return re.sub(r"π|(?<![\\a-zA-Z])pi\b", r"\\pi ", text)
+
+
+def _spell_roots(text: str) -> str:
+    r"""Write roots in LaTeX: √12 becomes \sqrt{12}, and √(x+1) becomes \sqrt{x+1}."""
+    bare = r"√ *(\d+|[a-z])"
+    in_brackets = r"√ *[({]([^(){}]*)[)}]"
+    return re.sub(f"{bare}|{in_brackets}", r"\\sqrt{\1\2}", text)
+
+
+def _spell_symbols(text: str) -> str:
+    r"""Write the other Unicode symbols in LaTeX: x²≤4 becomes x^2\le 4."""
+    for symbol, latex in _LATEX_FOR_SYMBOL.items():
+        text = text.replace(symbol, latex)
+    return text
+
+
+def _unify_empty_set(text: str) -> str:
+    r"""Write the empty set one way: ∅, \varnothing and a lone \{\} become \emptyset."""
+    return re.sub(r"\\varnothing|∅|^\\\{ *\\\}$", r"\\emptyset", text)
+
+
+def _unify_degrees(text: str) -> str:
+    r"""Write degrees one way: 30°, 30\degree and 30^{\circ} become 30^\circ."""
+    return re.sub(r"°|\\degree|(\{ *\})?\^\{ *\\circ *\}", r"^\\circ", text)
+
+
+def _escape_percent(text: str) -> str:
+    r"""Write the percent sign in LaTeX: 35% becomes 35\%."""
+    return re.sub(r"(?<!\\)%", r"\\%", text)
+
+
+def _expand_e_notation(text: str) -> str:
+    r"""Write 1e-05 as 1\cdot 10^{-05}, since LaTeX would take the e for Euler's number."""
+    return re.sub(r"(?<=\d)[eE]\+?(-?\d+)\b", r"\\cdot 10^{\1}", text)
+
+
+def _expand_repeating_decimals(text: str) -> str:
+    r"""Write a repeating decimal as a fraction: 0.1\overline{6} becomes \frac{15}{90}."""
+
+    def as_fraction(decimal: re.Match[str]) -> str:
+        whole, fixed, cycle = decimal.groups()
+        numerator = int(whole + fixed + cycle) - int(whole + fixed)
+        denominator = "9" * len(cycle) + "0" * len(fixed)
+        return rf"\frac{{{numerator}}}{{{denominator}}}"
+
+    return re.sub(r"(\d+)\.(\d*)\\overline\{(\d{1,99})\}", as_fraction, text)
+
+
+def _collapse_spaces(text: str) -> str:
+    """Shorten each run of spaces to one: "1   2" becomes "1 2"."""
+    return re.sub(" +", " ", text)
+
+
+def _spell_mixed_number(text: str) -> str:
+    r"""Write a mixed number in LaTeX: 2 1/3 becomes 2\frac{1}{3}."""
+    return re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)
+
+
+def _trim(text: str) -> str:
+    """Drop the outer spaces and a closing full stop: " 42. " becomes "42"."""
+    return text.strip().rstrip(" .")
+
+
+def _unwrap_text(text: str) -> str:
+    r"""Unwrap an answer that is all text: \text{even} becomes even."""
+    return re.sub(r"^\\text\{([^{}]*)\}$", r"\1", text)
