@@ -1,0 +1,114 @@
+"""Find a field in a row, under any of the names that data sets give its column."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+Row = dict[str, Any]
+
+GROUND_TRUTH = "reward_model.ground_truth"  # where verl keeps an answer or a program's tests
+
+# Column names match in any letter case, and a dot steps into a nested value. The first name that a
+# row has wins. "0" and "1" are the two turns of an ORZ row.
+KNOWN_NAMES = {
+    "question": "question problem problem_text prompt input query text 0.value".split(),
+    "context": "context body passage table".split(),
+    "choices": "choices options question.choices".split(),
+    "answer": [
+        "answer",
+        "final_answer",
+        "answer_number",
+        GROUND_TRUTH,
+        "target",
+        "gt",
+        "gt_answer",
+        "ground_truth",
+        "expected_answer",
+        "answerkey",
+        "correct",
+        "1.ground_truth.value",
+    ],
+    "unit": ["unit"],
+    "domain": ["domain"],
+    "tests": ["tests"],
+    "messages": "messages conversations traj".split(),
+    "response": "response code".split(),
+}
+
+_MAX_TEXT_CHARS = 2**20
+
+
+def parse_columns(columns: Sequence[str]) -> dict[str, str]:
+    """Map each field to the column that --columns names for it, as in "answer=Result"."""
+    named_columns = {}
+    for entry in columns:
+        field, _, name = entry.partition("=")
+        named_columns[field] = name.strip().lower()
+    for field, name in named_columns.items():
+        if field not in KNOWN_NAMES or not name:
+            fields = ", ".join(KNOWN_NAMES)
+            raise ValueError(f"write --columns as FIELD=NAME, with a field of {fields}.")
+    return named_columns
+
+
+def named_key(field: str) -> str:
+    """Return the key under which a row holds the value that --columns chose for `field`."""
+    return f"={field}"
+
+
+def get_field(row: Row, field: str) -> Any:
+    """Return a field from the column that --columns named, or else from a known column."""
+    key = named_key(field)
+    if key in row:
+        return row[key]
+    return first_present(row, KNOWN_NAMES[field])
+
+
+def first_present(row: Row, names: Sequence[str]) -> Any:
+    """Return the value under the first of `names` that the row has, or None."""
+    for name in names:
+        value = lookup(row, name) if "." in name else row.get(name)
+        if value is not None:  # an empty cell must not hand its place to another column
+            return value
+    return None
+
+
+def lookup(value: Any, name: str) -> Any:
+    """Follow a dotted name into a nested value. Return None if a step is missing."""
+    for key in name.split("."):
+        value = parse_if_json(value)
+        if not isinstance(value, dict):
+            return None
+        value = value.get(key)
+    return value
+
+
+def parse_if_json(value: Any) -> Any:
+    """Return a nested value, which data sets store either as it is or as a JSON string."""
+    if not isinstance(value, str) or not value.startswith(("{", "[")):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        return value
+
+
+def as_text(value: Any) -> str:
+    """Return a value as text with Unix line ends. None is the empty text."""
+    if value is None:
+        return ""
+    if isinstance(value, list) and all(isinstance(lookup(part, "text"), str) for part in value):
+        value = "".join(part["text"] for part in value)  # OpenAI's content parts
+    if not isinstance(value, str):
+        raise ValueError(f"expected text, not {value!r:.60}.")
+    if len(value) > _MAX_TEXT_CHARS:
+        raise ValueError(f"a text has over {_MAX_TEXT_CHARS} characters. Shorten it.")
+    return value.replace("\r\n", "\n")
+
+
+def missing_field_error(field: str, row: Row) -> ValueError:
+    """Return the error for a row that lacks `field`, which says how to supply it."""
+    return ValueError(
+        f"no {field}. Put it under one of {KNOWN_NAMES[field][:5]}, or name its column with "
+        f"--columns {field}=NAME. This row has {list(row)}; docs/data.md shows how to convert one."
+    )
