@@ -1,33 +1,68 @@
-"""ask.py: watch one episode as it is written, for `evaluate.py --ask`.
-
-Imports: rollout.py.
-"""
+"""ask.py: watch one episode as it is written, for `evaluate.py --ask`."""
 
 import re
 import sys
+from dataclasses import replace
+from typing import Any
 
-from rollout import Agent, Episode, Rollout, new_episode
+from chat import Chat
+from rollout import Agent, Episode, run_episode
+from sampler import Completion, Sampler
 
 _STEPS_PER_PRINT = 4
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # these could drive the terminal
+_DIM = "\x1b[2m"
+_BRIGHT = "\x1b[0m"
 
 
 def ask(agent: Agent, question: str, seed: int, temperature: float, top_p: float) -> Episode:
-    """In a terminal, the model's own tokens are bright and all others are dim."""
-    episode, loop = new_episode(agent.chat, question), Rollout(agent, seed, temperature, top_p)
-    dim, bright = ("\x1b[2m", "\x1b[0m") if sys.stdout.isatty() else ("", "")
-    shown = 0
-    while not episode.stop:
-        loop.add(0, episode)
-        for _ in range(_STEPS_PER_PRINT):
-            loop.step()
-        loop.pause()  # which makes the sampler hand over what it has
-        pieces = agent.chat.pieces(episode.tokens, episode.mask)
-        text = "".join((bright if own else dim) + _CONTROL.sub("?", part) for own, part in pieces)
-        if not episode.stop:
-            text = text.rstrip("\ufffd")  # the next token may hold the rest of a character
-        print(text[shown:], end=bright, flush=True)
-        shown = len(text)
+    """Play one episode and print it as it grows. In a terminal, only the model's text is bright."""
+    printer = _Printer(agent.chat)
+    sampler: Any = _FewTokensAtATime(agent.sampler)
+    episode = run_episode(
+        replace(agent, sampler=sampler),
+        question,
+        seed=seed,
+        temperature=temperature,
+        top_p=top_p,
+        watch=printer.print_news,
+    )
+    printer.print_news(episode)
     counts = f"calls: {len(episode.calls)}; tokens: {episode.response_length} of {agent.max_tokens}"
     print(f"\n\n[stop: {episode.stop}; {counts}]")
     return episode
+
+
+class _FewTokensAtATime:
+    """Wraps a sampler, so that it hands over what it has every few tokens."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self.add = sampler.add
+
+    def step(self) -> list[Completion]:
+        for _ in range(_STEPS_PER_PRINT):
+            finished = self._sampler.step()
+            if finished:
+                return finished
+        return self._sampler.pause()
+
+
+class _Printer:
+    """Prints the part of an episode that it has not printed yet."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._printed = 0  # characters
+        self._dim = _DIM if sys.stdout.isatty() else ""
+        self._bright = _BRIGHT if sys.stdout.isatty() else ""
+
+    def print_news(self, episode: Episode) -> None:
+        text = ""
+        for is_models, piece in self._chat.pieces(episode.tokens, episode.mask):
+            text += self._bright if is_models else self._dim
+            text += _CONTROL.sub("?", piece)
+        if episode.stop is None:
+            text = text.rstrip("\ufffd")  # the next token may hold the rest of a character
+        print(text[self._printed :], end=self._bright, flush=True)
+        self._printed = len(text)

@@ -1,55 +1,106 @@
-"""data.py: load problems and trajectories from JSON Lines, JSON, CSV, parquet or the Hub.
+"""data.py: the two kinds of data, and which problems are worth training on.
 
-    problem      {"question": "What is 12 * 34?", "answer": "408"}
-    trajectory   {"messages": [...], "answer": "408"}
+RL needs only problems: a question, and an answer to check against. Nobody shows the model how to
+solve them. SFT needs trajectories: whole solutions, with their calls and the tool's outputs.
 
-A source is a file, a folder, or a Hub data set written as id[:config][:split]. Loaders return every
-row or raise a ValueError that names it; choosing among the rows is the job of the stage that uses
-them. The parsing is in readers/.
+A source is a file (JSON Lines, JSON, CSV or parquet), a folder of such files, or a Hugging Face
+data set written as id[:config][:split]. The parsing is in readers/. To see what a source holds:
 
-    python data.py FILE [--columns question=NAME answer=NAME]    prints what was read
+    python data.py FILE [--columns question=NAME answer=NAME]
 """
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from readers import show
 from readers.files import Source
 from readers.messages import read_trajectories
 from readers.problems import read_problems
-from readers.show import main
+
+# White space, and the marks that LaTeX puts around maths: $ \( \) \[ \]
+_SPACES_AND_MATHS_MARKS = re.compile(r"\s|\$|\\[()\[\]]")
 
 
 @dataclass(frozen=True)
 class Problem:
+    """What RL trains on, and evaluation scores: Problem("What is 12 * 34?", "408")."""
+
     question: str
-    answer: str  # empty for a code problem
-    domain: str = "math"
-    tests: Any = None  # the test cases of a code problem, as plain JSON data
+    answer: str  # the gold answer, which the model never sees; empty for a code problem
+    domain: str = "math"  # "math", "science" or "code"
+    tests: Any = None  # what a code problem has in place of an answer
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    messages: list[dict[str, Any]]
+    """What SFT imitates: a conversation in which a problem gets solved. Its messages run:
+
+        user        What is 12 * 34?
+        assistant   some reasoning, then a call with the code print(12 * 34)
+        tool        408
+        assistant   The answer is \\boxed{408}.
+
+    DemyAgent finds that real trajectories, in which a strong model used the tool as it worked,
+    teach far more than worked solutions that had calls stitched into them afterwards.
+    """
+
+    messages: list[dict[str, Any]]  # each has a "role" and a "content", and may have "tool_calls"
     answer: str | None = None  # the gold answer, where the file has one
 
 
 def load_problems(source: Source, columns: Sequence[str] = ()) -> list[Problem]:
-    """Return every problem in a source. `columns` holds entries such as "answer=Result"."""
+    """Return every problem in a source, or raise a ValueError that names the bad row.
+
+    The usual column names are recognised. For others, pass entries such as "answer=Result".
+    """
     return [Problem(**fields) for fields in read_problems(source, columns)]
 
 
 def load_trajectories(source: Source, columns: Sequence[str] = ()) -> list[Trajectory]:
-    """Return every trajectory in a source."""
+    """Return every trajectory in a source, or raise a ValueError that names the bad row."""
     return [Trajectory(**fields) for fields in read_trajectories(source, columns)]
 
 
 def question_key(question: str) -> str:
-    """Return a key that two questions share if they differ only in spacing, case or $...$."""
-    return re.sub(r"\s|\$|\\[][()]", "", unicodedata.normalize("NFC", question).casefold())
+    """Reduce a question to a key, so that "What is $2+3$?" and "what is 2 + 3?" count as one."""
+    text = unicodedata.normalize("NFC", question).casefold()
+    return _SPACES_AND_MATHS_MARKS.sub("", text)
+
+
+def choose_problems(
+    problems: Sequence[Problem],
+    held_out: Collection[str] = (),  # the question keys of the evaluation problems
+    is_too_long: Callable[[Problem], bool] | None = None,
+) -> tuple[list[Problem], Counter[str]]:
+    """Return the problems to train on, and how many were dropped for each reason."""
+    kept: dict[str, Problem] = {}
+    dropped: Counter[str] = Counter()
+    for problem in problems:
+        key = question_key(problem.question)
+        if key in held_out:  # training on it would make the evaluation a test of memory
+            dropped["in an evaluation set"] += 1
+        elif key in kept:
+            dropped["repeated"] += 1
+        elif is_too_long is not None and is_too_long(problem):
+            dropped["over --max-prompt-tokens"] += 1
+        else:
+            kept[key] = problem
+    return list(kept.values()), dropped
+
+
+def is_worth_training_on(accuracy: float) -> bool:
+    """Say whether a problem can teach this model, given the share of its tries that were right.
+
+    RL learns from the difference between good and bad tries at one problem. If all are right, or
+    all are wrong, they differ only in calls and length, which says nothing about the answer.
+    `--filter-k 8` tries each problem 8 times before RL, and keeps those that pass this test.
+    """
+    return 0 < accuracy < 1
 
 
 if __name__ == "__main__":
-    main()
+    show.main()

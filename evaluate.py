@@ -11,173 +11,155 @@ Each is averaged over the problems.
 
     python evaluate.py --model M --problems F [F ...] --k K [--limit N] --out DIR
     python evaluate.py --model M --ask "What is 12 * 34?"
-
-Imports: ask, data, judge, metrics, reward and rollout; for the agent also chat, policy, sandbox
-and the samplers.
 """
 
 import argparse
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+# Programs import `choose_sampler` and `episode_tokens` from here too.
+from agent import choose_sampler, episode_tokens, load_agent, load_chat  # noqa: F401
 from ask import ask
-from chat import Chat
 from data import Problem, load_problems
-from judge import Group, Verdict, judge_all, load_reward_function, report_failures
+from judge import Group, judge_all, report_failures
 from metrics import episode_metrics
-from policy import check_model, compute_dtype
-from ranks import RANK, best_device, joined, own_cores, share
+from ranks import joined, share
 from recipes import Config, exit_on_bad_input, parse_config
 from reward import final_answer, same_answer
-from rollout import Agent, Episode, rollout
+from rollout import Agent, rollout
 from runlog import RunLog, episode_record, episode_settings, results_table
-from sampler import Sampler, TransformersSampler
-from sandbox import Sandbox
-from vllm_sampler import VllmSampler, why_not_vllm
-
-
-def load_chat(cfg: Config, examples: Sequence[dict[str, Any]] = ()) -> Chat:
-    load_reward_function(cfg.reward_function)  # a mistake in it should show before any long work
-    check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens)
-    return Chat(cfg.model, examples=examples, **cfg.prompting())
-
-
-def episode_tokens(cfg: Config, chat: Chat, problems: Iterable[Problem]) -> int:
-    """The most that an episode can take. Evaluation leaves out no prompt for its length."""
-    longest = max([cfg.max_prompt_tokens, *(len(chat.prompt(p.question)) for p in problems)])
-    check_model(cfg.model, longest + cfg.max_response_tokens)
-    return longest + cfg.max_response_tokens
-
-
-def choose_sampler(cfg: Config) -> str:
-    obstacle = None if cfg.sampler == "transformers" else why_not_vllm(cfg.model)
-    if obstacle and cfg.sampler == "vllm":
-        raise ValueError(f"{obstacle}. Or pass --sampler transformers.")
-    name = "transformers" if obstacle or cfg.sampler == "transformers" else "vllm"
-    print(f"Sampler: {name}" + (f" ({obstacle})" if obstacle else ""))
-    if cfg.deterministic and name == "vllm":
-        print("warning: --deterministic is exact only with --sampler transformers.")
-    return name
-
-
-def load_agent(cfg: Config, chat: Chat, problems: Iterable[Problem] = ()) -> Agent:
-    """`problems` are those whose prompts may be longer than --max-prompt-tokens."""
-    dtype, max_tokens = compute_dtype(cfg.dtype), episode_tokens(cfg, chat, problems)
-    sampler: Sampler
-    if choose_sampler(cfg) == "vllm":
-        sampler = VllmSampler(
-            cfg.model, dtype, max_tokens, cfg.sampler_batch, cfg.sampler_memory, cfg.seed + RANK
-        )
-    else:
-        sampler = TransformersSampler(cfg.model, dtype, best_device(), cfg.sampler_batch)
-    sandbox = Sandbox(own_cores(), cfg.tool_timeout, max_output=cfg.max_tool_output)
-    print(
-        "Sandbox guards:", ", ".join(n for n, on in sandbox.protections().items() if on) or "none"
-    )
-    budget = cfg.max_response_tokens, cfg.max_calls
-    return Agent(chat, sampler, sandbox, *budget, cfg.deterministic, cfg.budget_notice)
 
 
 def load_sets(cfg: Config) -> dict[str, list[Problem]]:
+    """Return the problems of each held-out set, by its source."""
     return {source: load_problems(source, cfg.columns) for source in cfg.eval_problems or ()}
-
-
-def sample_groups(
-    agent: Agent, problems: list[Problem], k: int, cfg: Config, skipped: int = 0, **options: Any
-) -> list[Group]:
-    """k graded episodes of each problem, shared out among the ranks. `options` go to `rollout`.
-
-    `skipped` problems come before these, so that a list gets the same draws however it is cut.
-    """
-
-    def own_episodes(own: slice) -> list[tuple[Episode, Verdict]]:
-        asked = [problem for problem in problems[own] for _ in range(k)]
-        first = (skipped + own.start) * k
-        episodes = rollout(agent, [p.question for p in asked], first_index=first, **options)
-        verdicts = judge_all(list(zip(asked, episodes, strict=True)), agent.sandbox, cfg)
-        return list(zip(episodes, verdicts, strict=True))
-
-    episodes, verdicts = map(list, zip(*share(len(problems), own_episodes), strict=True))
-    report_failures(verdicts, cfg)
-    parts = [slice(start, start + k) for start in range(0, len(episodes), k)]
-    return [Group(p, episodes[own], verdicts[own]) for p, own in zip(problems, parts, strict=True)]
 
 
 def evaluate(
     agent: Agent, sets: dict[str, list[Problem]], cfg: Config, title: str
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The scores over all sets, with each set's own under "sets"; and a record of each episode."""
-    options: dict[str, Any] = {"seed": cfg.seed, "progress": title}
-    options |= {"temperature": cfg.eval_temperature, "top_p": cfg.eval_top_p}
-    by_set: dict[str, list[tuple[Group, float]]] = {}
+    """Return the scores over all sets, with each set's under "sets", and every episode's record."""
+    all_groups = []
+    all_votes = []
+    scores_by_set = {}
+    records = []
     for name, problems in sets.items():
-        groups = sample_groups(agent, problems[: cfg.eval_limit], cfg.eval_k, cfg, **options)
-        by_set[name] = [(group, _vote(group)) for group in groups]
-    voted = [pair for own in by_set.values() for pair in own]
-    scores = _scores(voted) | {"sets": {name: _scores(own) for name, own in by_set.items()}}
-    records = [
-        {"set": name} | episode_record(agent.chat, group.problem, episode, verdict)
-        for name, own in by_set.items()
-        for group, _ in own
-        for episode, verdict in group.judged
-    ]
-    return scores, records
+        groups = sample_groups(
+            agent,
+            problems[: cfg.eval_limit],
+            cfg.eval_k,
+            cfg,
+            seed=cfg.seed,
+            temperature=cfg.eval_temperature,
+            top_p=cfg.eval_top_p,
+            progress=title,
+        )
+        votes = [_vote(group) for group in groups]
+        scores_by_set[name] = _scores(groups, votes)
+        all_groups += groups
+        all_votes += votes
+        for group in groups:
+            for episode, verdict in group.judged:
+                record = episode_record(agent.chat, group.problem, episode, verdict)
+                records.append({"set": name} | record)
+    return _scores(all_groups, all_votes) | {"sets": scores_by_set}, records
 
 
-def _vote(group: Group) -> float:
-    """Right episodes vote together, whichever of the accepted answers they gave."""
-    if group.problem.tests is not None:  # programs cannot be pooled, so this is one try's chance
-        return fmean(group.correct)
-    gold, verdicts = group.problem.answer, zip(group.episodes, group.correct, strict=True)
-    return majority([gold if right else final_answer(e.reply) for e, right in verdicts], gold)
+def sample_groups(
+    agent: Agent, problems: list[Problem], k: int, cfg: Config, skipped: int = 0, **options: Any
+) -> list[Group]:
+    """Play and grade k episodes of each problem, on all ranks. `options` go to `rollout`.
 
+    `skipped` problems come before these, so that a list gets the same draws however it is cut.
+    """
 
-def _scores(voted: list[tuple[Group, float]]) -> dict[str, Any]:
-    groups, votes = zip(*voted, strict=True)
-    k = len(groups[0].episodes)
-    right = [sum(group.correct) for group in groups]
-    passed = [pass_at_k(k, count, k) for count in right]
-    fewer = sorted({k, *(2**power for power in range(k.bit_length()))})
-    return {
-        "avg": fmean(right) / k,
-        "pass": fmean(passed),
-        "maj": fmean(votes),
-        "k": k,
-        "problems": len(groups),
-        "interval": interval([count / k for count in right]),
-        "pass_interval": interval(passed),
-        "maj_interval": interval(votes),
-        "pass_at": {str(j): fmean(pass_at_k(k, count, j) for count in right) for j in fewer},
-        **episode_metrics(groups),
-    }
+    def play(rank_slice: slice) -> list[Group]:
+        repeated = [problem for problem in problems[rank_slice] for _ in range(k)]
+        questions = [problem.question for problem in repeated]
+        first_index = (skipped + rank_slice.start) * k
+        episodes = rollout(agent, questions, first_index=first_index, **options)
+        verdicts = judge_all(list(zip(repeated, episodes, strict=True)), agent.sandbox, cfg)
+        groups = []
+        for start in range(0, len(episodes), k):
+            tries = slice(start, start + k)
+            groups.append(Group(repeated[start], episodes[tries], verdicts[tries]))
+        return groups
+
+    groups = share(len(problems), play)
+    report_failures([verdict for group in groups for verdict in group.verdicts], cfg)
+    return groups
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
-    """1 - C(n - c, k) / C(n, k): the chance that k of the n samples include a right one."""
+    """Return the chance that k of the n samples include a right one: 1 - C(n - c, k) / C(n, k)."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
 def majority(answers: Sequence[str | None], gold: str) -> float:
-    """Is the commonest answer right? Missing answers do not vote, and ties share the credit."""
+    """Return 1 if the commonest answer is right. Missing ones do not vote, and ties share it."""
     votes: Counter[str] = Counter()
-    for answer in filter(None, answers):
-        equals = (seen for seen in (gold, *votes) if same_answer(answer, seen, finished=True))
-        votes[next(equals, answer)] += 1
-    winners = [answer for answer, count in votes.items() if count == max(votes.values())]
+    for answer in answers:
+        if answer:
+            votes[_known_spelling(answer, [gold, *votes])] += 1
+    most_votes = max(votes.values(), default=0)
+    winners = [answer for answer, count in votes.items() if count == most_votes]
     return 1 / len(winners) if gold in winners else 0.0
 
 
 def interval(scores: Sequence[float]) -> list[float]:
-    """A 95% bootstrap interval for the mean. Pass one score a problem: its episodes are alike."""
-    rng, values = np.random.default_rng(0), np.asarray(scores)
+    """Return a 95% bootstrap interval for the mean. Pass one score a problem, not an episode."""
+    rng = np.random.default_rng(0)
+    values = np.asarray(scores)
     means = [rng.choice(values, len(values)).mean() for _ in range(2000)]
     return np.percentile(means, [2.5, 97.5]).tolist()
+
+
+def _known_spelling(answer: str, known: list[str]) -> str:
+    """Return the first known answer that equals this one, so that 1/2 and 0.5 vote together."""
+    for other in known:
+        if same_answer(answer, other, finished=True):
+            return other
+    return answer
+
+
+def _vote(group: Group) -> float:
+    """Return one problem's maj@k."""
+    if group.problem.tests is not None:  # programs cannot be pooled, so this is one try's chance
+        return fmean(group.correct)
+    gold = group.problem.answer
+    answers = []
+    for episode, verdict in group.judged:
+        # Right episodes vote together, whichever of the accepted answers they gave.
+        answers.append(gold if verdict.correct else final_answer(episode.reply))
+    return majority(answers, gold)
+
+
+def _scores(groups: list[Group], votes: list[float]) -> dict[str, Any]:
+    k = len(groups[0].episodes)
+    right_counts = [sum(group.correct) for group in groups]
+    passed = [pass_at_k(k, right, k) for right in right_counts]
+    powers_of_two = {2**power for power in range(k.bit_length())}
+    pass_at = {}
+    for tries in sorted(powers_of_two | {k}):
+        pass_at[str(tries)] = fmean(pass_at_k(k, right, tries) for right in right_counts)
+    return {
+        "avg": fmean(right_counts) / k,
+        "pass": fmean(passed),
+        "maj": fmean(votes),
+        "k": k,
+        "problems": len(groups),
+        "interval": interval([right / k for right in right_counts]),
+        "pass_interval": interval(passed),
+        "maj_interval": interval(votes),
+        "pass_at": pass_at,
+        **episode_metrics(groups),
+    }
 
 
 def _main() -> None:
@@ -195,19 +177,33 @@ def _main() -> None:
     parser.add_argument("--ask", metavar="QUESTION", help="only show one episode, as it goes")
     args, other_flags = parser.parse_known_args()
     with exit_on_bad_input():
-        cfg = parse_config(other_flags, episode_settings(args.model))
-        given = {"eval_problems": args.problems and tuple(args.problems), "out": args.out}
-        given |= {"model": args.model, "eval_k": args.k, "eval_limit": args.limit}
-        cfg = replace(cfg, **{name: value for name, value in given.items() if value is not None})
-        if args.ask is not None and not args.ask.strip():
-            raise ValueError('--ask needs a question, as in: --ask "What is 12 * 34?"')
-        if args.ask and (args.problems or args.k or args.limit or args.out or cfg.dry_run):
-            raise ValueError(
-                "--ask shows one episode and saves nothing. Leave out --problems, --k, --limit, "
-                "--out and --dry-run."
-            )
+        cfg = _make_config(args, other_flags)
     with joined(cfg.collective_timeout, cfg.deterministic):
-        _ask(args.ask, cfg) if args.ask else _run(cfg)
+        if args.ask:
+            _ask(args.ask, cfg)
+        else:
+            _run(cfg)
+
+
+def _make_config(args: argparse.Namespace, other_flags: list[str]) -> Config:
+    cfg = parse_config(other_flags, episode_settings(args.model))
+    settings = {
+        "model": args.model,
+        "eval_problems": tuple(args.problems) if args.problems else None,
+        "eval_k": args.k,
+        "eval_limit": args.limit,
+        "out": args.out,
+    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    cfg = replace(cfg, **given)
+    if args.ask is not None and not args.ask.strip():
+        raise ValueError('--ask needs a question, as in: --ask "What is 12 * 34?"')
+    if args.ask and (args.problems or args.k or args.limit or args.out or cfg.dry_run):
+        raise ValueError(
+            "--ask shows one episode and saves nothing. Leave out --problems, --k, --limit, "
+            "--out and --dry-run."
+        )
+    return cfg
 
 
 def _ask(question: str, cfg: Config) -> None:
@@ -220,17 +216,23 @@ def _ask(question: str, cfg: Config) -> None:
 
 def _run(cfg: Config) -> None:
     with exit_on_bad_input():
-        log, sets = RunLog(cfg.out, "eval"), load_sets(cfg)
+        log = RunLog(cfg.out, "eval")
+        sets = load_sets(cfg)
         if not sets or cfg.dry_run:
             raise ValueError("there is nothing to evaluate. Pass --problems FILE and no --dry-run.")
         log.check(cfg)
-        agent = load_agent(cfg, load_chat(cfg), [p for own in sets.values() for p in own])
+        all_problems = [problem for problems in sets.values() for problem in problems]
+        agent = load_agent(cfg, load_chat(cfg), all_problems)
         log.start(cfg)
     with log, agent.sandbox:
         scores, records = evaluate(agent, sets, cfg, "evaluate")
         log.write_episodes("eval", records)
         log.write_eval(scores)
-    print(results_table(scores["sets"] | ({"all": scores} if len(sets) > 1 else {})))
+
+    table = dict(scores["sets"])
+    if len(sets) > 1:
+        table["all"] = scores
+    print(results_table(table))
     print(f"Saved in {log.folder}")
     agent.sampler.close()
 

@@ -1,16 +1,16 @@
-"""grpo_tcr.py: advantages and the clipped loss, as pure tensor functions.
+"""grpo_tcr.py: from rewards to a loss. These are pure tensor functions.
 
-GRPO needs no critic. It samples a group of episodes for each problem, and makes those that beat
-their group's mean reward more likely. DemyAgent's "TCR" names three choices:
+No one tells the model which of its tokens were good: an episode gets one reward. GRPO (group
+relative policy optimization) compares it with the rewards of the other episodes of that problem.
+All the model's tokens in a better episode are made more likely, and in a worse one less likely.
 
-    T   a token-level loss: every token counts the same, whatever the length of its episode
-    C   clip-higher: the ratio may rise further than it may fall, which keeps entropy up
-    R   overlong reward shaping: that one is a term of the reward, so it is not in this file
+DemyAgent's recipe, GRPO-TCR, is named for three choices:
 
-Its two rivals in the paper are the same loss with other inputs. GRPO-T has a symmetric clip and a
-KL term. GRPO-SCR has one ratio for each episode: see `episode_means`.
+    Token-level loss   every token counts the same, whatever the length of its episode
+    Clip-higher        a step may raise a token's probability further than it may lower it
+    Reward shaping     overlong episodes earn less, which is in reward.py
 
-Imports: torch.
+Shapes: P problems with G episodes each; a batch of B episodes, padded to T tokens.
 """
 
 import torch
@@ -18,69 +18,124 @@ from torch import Tensor
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
-    """A = (R - mean) / (std + 1e-6) within each row of (groups, samples), with the sample std."""
-    # Subtracting one member first makes equal rewards exactly 0. A mean of equal floats can be
-    # off by a rounding error, which the tiny std would blow up into a real advantage.
-    shifted = (rewards - rewards[:, :1]).to(torch.promote_types(rewards.dtype, torch.float32))
-    if rewards.shape[1] == 1:
-        return shifted
-    return (shifted - shifted.mean(1, keepdim=True)) / (shifted.std(1, keepdim=True) + 1e-6)
+    """Measure each reward against its group: A = (reward - mean) / std. (P, G) -> (P, G).
+
+        rewards [1, -1, -1, -1]   ->   [1.5, -0.5, -0.5, -0.5]
+        rewards [1,  1,  1,  1]   ->   [0, 0, 0, 0], so this group teaches nothing
+
+    To try another advantage, change this function. Nothing else depends on its formula.
+    """
+    if rewards.dtype != torch.float64:
+        rewards = rewards.float()
+    if len(rewards) == 0 or rewards.shape[1] == 1:  # there is nothing to compare
+        return torch.zeros_like(rewards)
+
+    # Subtracting each group's first reward does not change A. It only guards against rounding:
+    # equal rewards become exactly 0, so no tiny error is left to be divided by a tiny std.
+    shifted = rewards - rewards[:, :1]
+    mean = shifted.mean(dim=1, keepdim=True)
+    std = shifted.std(dim=1, keepdim=True)
+    return (shifted - mean) / (std + 1e-6)
+
+
+# Why a ratio? The simplest loss for a token is -A * log p, where p is its probability. That is
+# right only for the weights that sampled the token. But a step makes several updates, and after
+# the first one the weights have moved. So we keep each token's "old" probability, from when it
+# was sampled, and use the loss -A * r, with the importance ratio
+#
+#     r = p / p_old
+#
+# While the weights have not moved, r is 1, and both losses have the same gradient. Afterwards, r
+# weights each token by how much more often, or less often, the new weights would sample it.
+#
+# Why a clip? -A * r falls without end as a good token's r grows, so a few lucky episodes could
+# drag the policy far away. The clip stops the gradient once a token has moved far enough:
+#
+#     A > 0   the token is pushed up,   until r is above 1 + clip_high = 1.28
+#     A < 0   the token is pushed down, until r is below 1 - clip_low  = 0.8
+#
+# A token that has moved the wrong way is still pushed back. In a step's first update r is 1, up
+# to rounding, so the clip acts only from the second update on.
+#
+# Why 1.28 and not 1.2, to mirror 0.8? A token with p_old = 0.9 can reach neither, since p is at
+# most 1. So the upper limit holds back only unlikely tokens, and more room for those keeps the
+# model trying new things.
+#
+# Why a dual clip? A bad token that has become far more likely has a huge loss, which could swamp
+# the update. So with A < 0, the gradient also stops once r is above dual_clip = 10.
 
 
 def policy_loss(
-    logprobs: Tensor,  # (B, T) from the weights being trained
-    old_logprobs: Tensor,  # (B, T) from the weights that sampled
-    advantages: Tensor,  # (B,) or (B, T)
+    logprobs: Tensor,  # (B, T) log p of each token, from the weights being trained
+    old_logprobs: Tensor,  # (B, T) log p_old, from the weights that sampled it
+    advantages: Tensor,  # (B,) for each episode, or (B, T) for each token
     mask: Tensor,  # (B, T) 1 where the model wrote the token
     *,
     clip_low: float = 0.2,
     clip_high: float = 0.28,
     dual_clip: float | None = 10.0,
-    ref_logprobs: Tensor | None = None,  # (B, T) from the frozen model, for the KL term
+    total_tokens: int | None = None,  # N; by default, the number of 1s in this mask
+    ref_logprobs: Tensor | None = None,  # this and the next three are for the variants
     kl_coef: float = 0.0,
-    total_tokens: int | None = None,
-    sampler_logprobs: Tensor | None = None,  # (B, T) if old_logprobs are the trainer's own
+    sampler_logprobs: Tensor | None = None,
     max_weight: float = 2.0,
 ) -> tuple[Tensor, dict[str, float]]:
-    """L = 1/N sum_t [max(-A r, -A clip(r, 1 - low, 1 + high)) + kl_coef KL],  r = pi / pi_old
+    """Return the loss, and some numbers for the log. The sum is over the model's own tokens:
 
-    N is the mask's sum. For a micro-batch, pass the whole update's as `total_tokens`: the losses
-    and stats of the micro-batches then add up to those of the update, however it is cut.
-
-    The sampler rounds differently from the trainer, so it drew from a slightly different policy.
-    With `sampler_logprobs`, each max(...) is weighted by min(pi_old / pi_sampler, max_weight).
+    loss = 1/N * sum of max(-A * r, -A * clip(r, 1 - clip_low, 1 + clip_high))
     """
+    # Keep only the model's tokens, so that no others get a gradient. (B, T) -> (tokens,)
     mask = mask.bool()
     if advantages.dim() == 1:
         advantages = advantages[:, None]
-    # Select before exp: an inf or NaN that is masked afterwards would still poison the gradient.
-    logp, advantage = logprobs[mask], advantages.expand_as(mask)[mask]  # (tokens,)
-    ratio = (logp - old_logprobs[mask]).clamp(-20, 20).exp()
+    advantages = advantages.expand_as(mask)[mask]
+    logprobs = logprobs[mask]
+    old_logprobs = old_logprobs[mask]
 
-    plain = -advantage * ratio
-    loss = torch.maximum(plain, -advantage * ratio.clamp(1 - clip_low, 1 + clip_high))
-    if dual_clip is not None:  # with A < 0 the clip above leaves a large ratio unbounded
-        loss = torch.where(advantage < 0, torch.minimum(loss, -advantage * dual_clip), loss)
+    ratio = (logprobs - old_logprobs).clamp(-20, 20).exp()  # this clamp only prevents overflow
+    clipped_ratio = ratio.clamp(1 - clip_low, 1 + clip_high)  # has no gradient outside its range
+    unclipped_losses = -advantages * ratio
+    # Take the worse of the two losses. Where that is the clipped one, the gradient is 0.
+    losses = torch.maximum(unclipped_losses, -advantages * clipped_ratio)
+    if dual_clip is not None:
+        capped_losses = torch.minimum(losses, -advantages * dual_clip)
+        losses = torch.where(advantages < 0, capped_losses, losses)
 
-    count = max(1, len(logp) if total_tokens is None else total_tokens)
-    stats = {"clip_fraction": int((loss != plain).sum()) / count, "kl": 0.0}
+    if total_tokens is None:
+        total_tokens = len(losses)
+    total_tokens = max(1, total_tokens)
+    clipped_tokens = int((losses != unclipped_losses).sum())
+    stats = {"clip_fraction": clipped_tokens / total_tokens, "kl": 0.0}
+
+    # Variant: the trainer has computed p_old itself. The sampler rounds differently, so it drew
+    # from a slightly different distribution. A second, capped ratio corrects for that.
     if sampler_logprobs is not None:
-        loss = loss * (old_logprobs[mask] - sampler_logprobs[mask]).exp().clamp(max=max_weight)
+        weights = (old_logprobs - sampler_logprobs[mask]).exp()
+        losses = losses * weights.clamp(max=max_weight)
+
+    # Variant: charge for drifting away from the reference, a frozen copy of the starting model.
     if ref_logprobs is not None:
-        gap = (ref_logprobs[mask] - logp).clamp(-20, 20)
-        kl = (gap.exp() - gap - 1).clamp(max=10)  # estimates KL(pi || ref), and is never negative
-        loss = loss + kl_coef * kl
-        stats["kl"] = kl.sum().item() / count
+        kl = _kl_estimate(logprobs, ref_logprobs[mask])
+        losses = losses + kl_coef * kl
+        stats["kl"] = kl.sum().item() / total_tokens
     elif kl_coef:
         raise ValueError("kl_coef is above 0, so pass the frozen model's ref_logprobs too.")
-    return loss.sum() / count, stats
+
+    return losses.sum() / total_tokens, stats
+
+
+def _kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """Estimate the KL divergence at each token: 0 where the models agree, and more elsewhere."""
+    gap = (ref_logprobs - logprobs).clamp(-20, 20)
+    return (gap.exp() - gap - 1).clamp(max=10)
 
 
 def episode_means(values: Tensor, mask: Tensor) -> Tensor:
-    """(B, T) -> (B, 1), which makes each episode one "token".
+    """Average over the model's tokens of each episode. (B, T) -> (B, 1).
 
-    Pass every tensor of `policy_loss` through this, the mask too, for the sequence-level loss:
-    the ratio becomes exp(mean log-ratio), and N counts episodes.
+    Variant: given such means, `policy_loss` treats a whole episode as one token, with one ratio.
+    That is the sequence-level loss of GRPO-SCR, which DemyAgent compares with GRPO-TCR.
     """
     mask = mask.bool()
-    return torch.where(mask, values, 0).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(1)
+    sums = torch.where(mask, values, 0).sum(dim=1, keepdim=True)
+    return sums / mask.sum(dim=1, keepdim=True).clamp(min=1)

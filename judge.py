@@ -1,15 +1,10 @@
-"""judge.py: pick the grader for a problem, and keep count of its failures.
+"""judge.py: apply reward.py to many episodes, and keep count of the grader's failures.
 
-    maths      the boxed answer must equal the gold one, and a number must be worked out
-    science    the same, but a number may be off by 1%: constants and gold answers are rounded
-    code       the last program must pass every test, in the sandbox
-
-`--reward-function FILE.py:NAME` puts your own `NAME(problem, episode)` in place of all three.
-
-Imports: reward.py; ranks.py to count cores; data, recipes, rollout and sandbox for their types.
+`--reward-function FILE.py:NAME` puts your `NAME(problem, episode)` in place of our grader.
 """
 
 import math
+import random
 import runpy
 import sys
 from collections.abc import Callable
@@ -19,22 +14,24 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from data import Problem
 from ranks import own_cores
 from recipes import Config
-from reward import is_correct, outcome_reward, passes_tests
+from reward import episode_reward, grade, outcome_reward
 from rollout import Episode
 from sandbox import Sandbox
-
-_SCIENCE_TOLERANCE = 0.01
 
 RewardFunction = Callable[[Problem, Episode], bool | float]
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What the grader made of one episode."""
+
     outcome: float  # the reward's first term
     failure: str | None = None  # why there was no real verdict; the episode then counts as wrong
 
@@ -45,7 +42,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Group:
-    """A problem's episodes with their verdicts, kept because a comparison can take seconds."""
+    """A problem's episodes with their verdicts, which are kept because grading can be slow."""
 
     problem: Problem
     episodes: list[Episode]
@@ -60,57 +57,81 @@ class Group:
         return [verdict.correct for verdict in self.verdicts]
 
 
+def episode_rewards(groups: list[Group], step: int, cfg: Config) -> Tensor:
+    """Return the reward of each episode of each group, as a (P, G) tensor."""
+    if not groups:
+        return torch.zeros(0, cfg.group_size)
+    rng = random.Random(f"{cfg.seed} {step}")
+    table = []
+    for group in groups:
+        rewards = []
+        for episode, verdict in group.judged:
+            rewards.append(reward_terms(episode, verdict, cfg)["reward"])
+        if cfg.shuffle_rewards:  # a control, which leaves nothing to learn
+            rewards = rng.sample(rewards, len(rewards))
+        table.append(rewards)
+    return torch.tensor(table)
+
+
+def reward_terms(episode: Episode, verdict: Verdict, cfg: Config) -> dict[str, float]:
+    """Return an episode's "reward" and its three terms, under the recipe's settings."""
+    return episode_reward(
+        verdict.outcome,
+        calls=len(episode.calls),
+        length=episode.response_length,
+        max_length=cfg.max_response_tokens,
+        overlong_buffer=cfg.overlong_buffer,
+        tool_bonus=cfg.tool_bonus,
+        tool_bonus_cap=cfg.tool_bonus_cap,
+        tool_bonus_when_right=cfg.tool_bonus_when_right,
+    )
+
+
 def judge_all(asked: list[tuple[Problem, Episode]], sandbox: Sandbox, cfg: Config) -> list[Verdict]:
-    own = load_reward_function(cfg.reward_function)
+    """Return a verdict on each episode, in order."""
+    reward_function = load_reward_function(cfg.reward_function)
+
+    def judge_pair(pair: tuple[Problem, Episode]) -> Verdict:
+        problem, episode = pair
+        return judge(problem, episode, sandbox, reward_function, cfg.wrong_reward)
+
+    if reward_function:  # it may not be safe to call from several threads
+        return [judge_pair(pair) for pair in asked]
     with ThreadPoolExecutor(own_cores()) as threads:  # our graders wait for other processes
-        mapped: Any = map if own else threads.map
-        return list(
-            mapped(lambda one: judge(one[0], one[1], sandbox, own, cfg.wrong_reward), asked)
-        )
-
-
-def report_failures(verdicts: list[Verdict], cfg: Config) -> None:
-    if failures := [verdict.failure for verdict in verdicts if verdict.failure]:
-        summary = f"the grader failed on {len(failures)} of {len(verdicts)} episodes: {failures[0]}"
-        if cfg.reward_function and len(failures) == len(verdicts):
-            sys.exit(f"error: {summary}. Mend --reward-function, and run this again.")
-        tqdm.write(f"warning: {summary}. They count as wrong.")
+        return list(threads.map(judge_pair, asked))
 
 
 def judge(
     problem: Problem,
     episode: Episode,
     sandbox: Sandbox,
-    own: RewardFunction | None = None,
+    own: RewardFunction | None = None,  # the user's reward function
     wrong: float = -1.0,
 ) -> Verdict:
-    failures: list[str] = []
+    """Return a verdict on one episode. If the grader fails, the episode counts as wrong."""
+    if own is None and problem.tests is None:
+        return _judge_answer(problem, episode, wrong)
     try:
-        if own:
+        if own is not None:
             return Verdict(_as_outcome(own(problem, episode), wrong))
-        if problem.tests is not None:
-            # A reply that holds no program stands by the last one that the model ran.
-            ran = "".join(f"```python\n{call.code}\n```\n" for call in episode.calls[-1:])
-            passed = passes_tests(ran + episode.reply, problem.tests, sandbox.run)
-            return Verdict(outcome_reward(passed, wrong))
+        return _judge_program(problem, episode, sandbox, wrong)
     except Exception as error:  # one odd row must not end a run of days
         return Verdict(wrong, f"{type(error).__name__}: {error}")
-    slack = _SCIENCE_TOLERANCE if problem.domain == "science" else 0.0
-    right = is_correct(
-        episode.reply, problem.answer, tolerance=slack, finished=True, on_failure=failures.append
-    )
-    return Verdict(outcome_reward(right, wrong), failures[0] if failures and not right else None)
 
 
-def _as_outcome(score: bool | float, wrong: float) -> float:
-    if type(score).__name__ in ("bool", "bool_"):  # numpy has its own
-        return outcome_reward(bool(score), wrong)
-    if not math.isfinite(score):
-        raise ValueError(f"the reward function returned {score}")
-    return float(score)
+def report_failures(verdicts: list[Verdict], cfg: Config) -> None:
+    """Warn of failures of the grader, and stop if the user's function failed every time."""
+    failures = [verdict.failure for verdict in verdicts if verdict.failure]
+    if not failures:
+        return
+    summary = f"the grader failed on {len(failures)} of {len(verdicts)} episodes: {failures[0]}"
+    if cfg.reward_function and len(failures) == len(verdicts):
+        sys.exit(f"error: {summary}. Mend --reward-function, and run this again.")
+    tqdm.write(f"warning: {summary}. They count as wrong.")
 
 
 def load_reward_function(name: str | None) -> RewardFunction | None:
+    """Return the function that "FILE.py:NAME" names."""
     if name is None:
         return None
     file, _, function = name.rpartition(":")
@@ -125,6 +146,33 @@ def load_reward_function(name: str | None) -> RewardFunction | None:
     return found
 
 
+def _judge_answer(problem: Problem, episode: Episode, wrong: float) -> Verdict:
+    failures: list[str] = []
+    correct = grade(
+        episode.reply, problem.answer, domain=problem.domain, on_failure=failures.append
+    )
+    if failures and not correct:
+        return Verdict(wrong, failures[0])
+    return Verdict(outcome_reward(correct, wrong))
+
+
+def _judge_program(problem: Problem, episode: Episode, sandbox: Sandbox, wrong: float) -> Verdict:
+    reply = episode.reply
+    if episode.calls:  # if the reply holds no program, the last one that the model ran is graded
+        reply = f"```python\n{episode.calls[-1].code}\n```\n{reply}"
+    correct = grade(reply, problem.answer, tests=problem.tests, run=sandbox.run)
+    return Verdict(outcome_reward(correct, wrong))
+
+
+def _as_outcome(score: bool | float, wrong: float) -> float:
+    if type(score).__name__ in ("bool", "bool_"):  # numpy has a bool type too
+        return outcome_reward(bool(score), wrong)
+    if not math.isfinite(score):
+        raise ValueError(f"the reward function returned {score}")
+    return float(score)
+
+
 @cache
 def _run_once(file: str, _content: bytes) -> dict[str, Any]:
+    """Run a file and return its names. The content is in the cache's key, so an edit counts."""
     return runpy.run_path(file)

@@ -1,84 +1,130 @@
-"""metrics.py: what a step writes to metrics.jsonl and episodes/. None means: nothing to average.
+"""metrics.py: the numbers that a step writes to metrics.jsonl, and the episodes that it saves.
 
-Imports: advantages.py for the reward's terms; judge, rollout, runlog and update for their types.
+A value of None means that there was nothing to average.
 """
 
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from advantages import reward_terms
+from torch import Tensor
+
 from chat import Chat
-from judge import Group
+from judge import Group, reward_terms
+from packing import MicroBatch
+from ranks import gather
 from recipes import Config
 from rollout import Episode
 from runlog import episode_record
-from update import Row
 
 _GROUPS_SAVED = 8  # of each step, in episodes/
 
 
+class UpdateStats:
+    """Means over an update's tokens, which build up one micro-batch at a time."""
+
+    def __init__(self, total_tokens: int) -> None:
+        self._total_tokens = total_tokens
+        self._means: dict[str, float] = defaultdict(float)
+
+    def add(
+        self, micro: MicroBatch, logprobs: Tensor, entropy: Tensor, loss_stats: dict[str, float]
+    ) -> None:
+        """Add a micro-batch's share. That of `loss_stats` is divided by the total already."""
+        gaps = (logprobs - micro.column("sampler_logprobs"))[micro.batch.mask].abs()
+        self._means["logprob_gap"] += gaps.sum().item() / max(1, self._total_tokens)
+        self._means["entropy"] += entropy.sum().item() / max(1, self._total_tokens)
+        for name, share in loss_stats.items():
+            self._means[name] += share
+
+    def over_all_ranks(self) -> dict[str, float]:
+        """Add up the shares of all ranks."""
+        by_rank = gather(self._means)
+        stats: dict[str, float] = {"tokens": self._total_tokens}
+        for name in self._means:
+            stats[name] = sum(means[name] for means in by_rank)
+        return stats
+
+
 @contextmanager
 def timed(metrics: dict[str, Any], name: str) -> Iterator[None]:
+    """Add the seconds that the block takes to `metrics[name]`."""
     started = time.perf_counter()
     yield
     metrics[name] = metrics.get(name, 0.0) + time.perf_counter() - started
 
 
 def rollout_metrics(groups: list[Group], cfg: Config) -> dict[str, Any]:
-    """Pass the groups that the filter dropped too, or accuracy could not move."""
-    terms = [[reward_terms(*pair, cfg) for pair in group.judged] for group in groups]
-    return {
-        **{name: fmean(own[name] for group in terms for own in group) for name in terms[0][0]},
-        "accuracy": fmean(right for group in groups for right in group.correct),
-        "zero_variance_groups": fmean(len({own["reward"] for own in g}) == 1 for g in terms),
-        **episode_metrics(groups),
-    }
+    """Sum up a step's episodes. Pass the filter's dropped groups too, or accuracy cannot move."""
+    all_terms = []
+    has_equal_rewards = []
+    for group in groups:
+        group_terms = [reward_terms(episode, verdict, cfg) for episode, verdict in group.judged]
+        all_terms += group_terms
+        distinct_rewards = {terms["reward"] for terms in group_terms}
+        has_equal_rewards.append(len(distinct_rewards) == 1)
+
+    metrics: dict[str, Any] = {}
+    for name in all_terms[0]:
+        metrics[name] = fmean(terms[name] for terms in all_terms)
+    metrics["accuracy"] = _accuracy(groups)
+    metrics["zero_variance_groups"] = fmean(has_equal_rewards)
+    return metrics | episode_metrics(groups)
 
 
 def update_metrics(updates: list[dict[str, float]]) -> dict[str, Any]:
-    means = ["entropy", "clip_fraction", "kl"]
+    """Sum up a step's updates, each weighted by its tokens."""
+    names = ["entropy", "clip_fraction", "kl"]
     if not updates:
-        return dict.fromkeys([*means, "logprob_gap", "grad_norm"]) | {"trained_tokens": 0}
-    means += ["value_loss"] if "value_loss" in updates[0] else []
-    tokens = [update["tokens"] or 1e-9 for update in updates]  # as weights, never all 0
-    return {
-        **{name: fmean([update[name] for update in updates], tokens) for name in means},
-        "logprob_gap": updates[0]["logprob_gap"],  # later updates see weights that have moved
-        "grad_norm": fmean(update["grad_norm"] for update in updates),
-        "trained_tokens": round(sum(tokens)),
-    }
+        return dict.fromkeys([*names, "logprob_gap", "grad_norm"]) | {"trained_tokens": 0}
+    if "value_loss" in updates[0]:
+        names.append("value_loss")
+    weights = [update["tokens"] or 1e-9 for update in updates]  # weights must not all be 0
+
+    metrics: dict[str, Any] = {}
+    for name in names:
+        metrics[name] = fmean([update[name] for update in updates], weights)
+    metrics["logprob_gap"] = updates[0]["logprob_gap"]  # later updates see weights that have moved
+    metrics["grad_norm"] = fmean(update["grad_norm"] for update in updates)
+    metrics["trained_tokens"] = round(sum(weights))
+    return metrics
 
 
 def episode_metrics(groups: Sequence[Group]) -> dict[str, Any]:
-    """What RL steps and evaluations both report."""
+    """Return the numbers that RL steps and evaluations both report."""
+    metrics: dict[str, Any] = {}
+    for domain in sorted({group.problem.domain for group in groups}):
+        in_domain = [group for group in groups if group.problem.domain == domain]
+        metrics[f"accuracy_{domain}"] = _accuracy(in_domain)
+
     judged = [pair for group in groups for pair in group.judged]
-    return {
-        **{
-            f"accuracy_{domain}": fmean(
-                right for g in groups if g.problem.domain == domain for right in g.correct
-            )
-            for domain in sorted({group.problem.domain for group in groups})
-        },
-        "accuracy_with_code": _mean(v.correct for episode, v in judged if episode.calls),
-        "accuracy_without_code": _mean(v.correct for episode, v in judged if not episode.calls),
-        **tool_use([episode for episode, _ in judged]),
-        "grader_failures": sum(bool(verdict.failure) for _, verdict in judged),
-    }
+    with_code = [verdict.correct for episode, verdict in judged if episode.calls]
+    without_code = [verdict.correct for episode, verdict in judged if not episode.calls]
+    metrics["accuracy_with_code"] = fmean(with_code) if with_code else None
+    metrics["accuracy_without_code"] = fmean(without_code) if without_code else None
+    metrics |= tool_use([episode for episode, _ in judged])
+    metrics["grader_failures"] = sum(bool(verdict.failure) for _, verdict in judged)
+    return metrics
 
 
 def tool_use(episodes: Sequence[Episode]) -> dict[str, Any]:
-    """How the episodes went, right or wrong."""
-    calls = [call for episode in episodes for call in episode.calls]
-    turns = [[len(list(run)) for own, run in groupby(e.mask) if own] for e in episodes]
-    before_call = [own[0] for own, episode in zip(turns, episodes, strict=True) if episode.calls]
+    """Describe how the episodes went, whether right or wrong."""
+    calls = []
+    turn_lengths = []
+    lengths_before_call = []
+    for episode in episodes:
+        lengths = _turn_lengths(episode)
+        calls += episode.calls
+        turn_lengths += lengths
+        if episode.calls:
+            lengths_before_call.append(lengths[0])
     return {
-        "tokens_per_turn": fmean(length for own in turns for length in own),
-        "tokens_before_call": fmean(before_call) if before_call else 0.0,
+        "tokens_per_turn": fmean(turn_lengths),
+        "tokens_before_call": fmean(lengths_before_call) if lengths_before_call else 0.0,
         "response_tokens": fmean(episode.response_length for episode in episodes),
         "tool_calls": len(calls) / len(episodes),
         "tool_success": fmean(call.ok for call in calls) if calls else 0.0,
@@ -88,16 +134,26 @@ def tool_use(episodes: Sequence[Episode]) -> dict[str, Any]:
     }
 
 
-def records(chat: Chat, batch: list[Group], rows: list[Row], cfg: Config) -> Iterator[Any]:
-    """The first few groups in full. "advantage" is the mean over the episode's own tokens."""
-    own_rows = iter(rows)
-    for at, group in enumerate(batch[:_GROUPS_SAVED]):
-        for (episode, verdict), row in zip(group.judged, own_rows, strict=False):
-            advantage = sum(row["advantages"]) / max(1, sum(row["mask"]))
+def records(
+    chat: Chat, batch: list[Group], rows: Sequence[Mapping[str, Any]], cfg: Config
+) -> Iterator[Any]:
+    """Yield the episodes of the first few groups in full. `rows` has one for each episode."""
+    remaining_rows = iter(rows)
+    for number, group in enumerate(batch[:_GROUPS_SAVED]):
+        for episode, verdict in group.judged:
+            row = next(remaining_rows)
             record = episode_record(chat, group.problem, episode, verdict)
-            record |= {"accuracy": float(verdict.correct), "group": at, "advantage": advantage}
-            yield record | {"trained": any(row["mask"])} | reward_terms(episode, verdict, cfg)
+            record["accuracy"] = float(verdict.correct)
+            record["group"] = number
+            record["advantage"] = sum(row["advantages"]) / max(1, sum(row["mask"]))  # the mean
+            record["trained"] = any(row["mask"])
+            yield record | reward_terms(episode, verdict, cfg)
 
 
-def _mean(values: Iterable[float]) -> float | None:
-    return fmean(listed) if (listed := list(values)) else None
+def _accuracy(groups: Sequence[Group]) -> float:
+    return fmean(correct for group in groups for correct in group.correct)
+
+
+def _turn_lengths(episode: Episode) -> list[int]:
+    stretches = groupby(episode.mask)
+    return [len(list(stretch)) for is_model_token, stretch in stretches if is_model_token]

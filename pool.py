@@ -15,8 +15,6 @@ have finished. The rest are paused, and carry on under the new weights:
 
 Each token keeps the log-prob of the weights that sampled it, so its ratio stays right. A group at
 --max-age is waited for.
-
-Imports: rollout.py to sample; judge.py to grade; data, ranks and recipes.
 """
 
 import math
@@ -44,115 +42,154 @@ class _Entry:
     episodes: list[Episode]
     verdicts: list[Verdict]  # empty until all its episodes have ended
 
+    def has_ended(self) -> bool:
+        return all(episode.stop for episode in self.episodes)
+
+    def is_graded(self) -> bool:
+        return len(self.verdicts) > 0
+
 
 class Pool:
-    """Every rank holds the same pool. `saved` is an earlier pool's `state`."""
+    """The groups that are under way, alike on every rank. `saved` is an earlier pool's `state`."""
 
     def __init__(
         self, agent: Agent, problems: list[Problem], cfg: Config, saved: dict[str, Any] | None
     ) -> None:
-        self._agent, self._problems, self._cfg = agent, problems, cfg
+        self._agent = agent
+        self._problems = problems
+        self._cfg = cfg
         self._rollout = Rollout(agent, f"{cfg.seed} rl", cfg.temperature, top_p=1.0)
-        self._started: int = saved["started"] if saved else 0
-        self._entries = [_restore(**entry) for entry in saved["entries"]] if saved else []
-        self._epochs: dict[int, list[Problem]] = {}
+        self._epochs: dict[int, list[Problem]] = {}  # the problems, in each epoch's order
+        self._started = 0  # how many groups there have been
+        self._entries: list[_Entry] = []
+        if saved:
+            self._started = saved["started"]
+            self._entries = [_restore(entry) for entry in saved["entries"]]
 
     def state(self) -> dict[str, Any]:
-        return {"started": self._started, "entries": list(map(asdict, self._entries))}
+        """Return the pool as JSON data, for a checkpoint."""
+        return {"started": self._started, "entries": [asdict(entry) for entry in self._entries]}
 
     def take(self, step: int) -> tuple[list[Group], list[Group], dict[str, int]]:
-        """The step's batch, the groups that were dropped on the way, and some counts."""
+        """Return the step's batch, the groups that were dropped on the way, and some counts."""
         cfg, size = self._cfg, self._cfg.problems_per_step
-        dropped: list[_Entry] = []
-        while True:
-            ready = [entry for entry in self._entries if entry.verdicts]
-            may_refill = len(ready) + len(dropped) < (1 + cfg.max_refills) * size
-            missing = max(0, size - len(ready)) if may_refill else 0
-            if not missing and not any(self._must_wait(entry, step) for entry in self._entries):
-                break
-            self._top_up(2 * size if cfg.max_age else size + len(ready), step)
-            self._play(missing, step)
-            dropped += [entry for entry in self._entries if self._fails_filter(entry)]
-            self._entries = [entry for entry in self._entries if not self._fails_filter(entry)]
+        dropped = self._fill(step)
+        graded = self._graded()
+        batch = graded[:size]  # the oldest go first
+        dropped += [entry for entry in graded[size:] if self._is_at_max_age(entry, step)]
+        self._remove(batch + dropped)
 
-        batch, spare = ready[:size], ready[size:]  # the oldest go first
-        dropped += [entry for entry in spare if step - entry.born >= cfg.max_age]
-        gone = {entry.number for entry in batch + dropped}
-        self._entries = [entry for entry in self._entries if entry.number not in gone]
         report_failures([verdict for entry in batch + dropped for verdict in entry.verdicts], cfg)
         if len(batch) < size:
             tqdm.write(
                 f"warning: step {step} has only {len(batch)} of {size} groups. "
                 f"--group-accuracy dropped {len(dropped)}, and --max-refills are used up."
             )
-        counts = {"trained_groups": len(batch), "dropped_groups": len(dropped)}
-        counts["max_age"] = max((step - entry.born for entry in batch), default=0)
-        return list(map(self._group, batch)), list(map(self._group, dropped)), counts
+        counts = {
+            "trained_groups": len(batch),
+            "dropped_groups": len(dropped),
+            "max_age": max((step - entry.born for entry in batch), default=0),
+        }
+        return self._as_groups(batch), self._as_groups(dropped), counts
 
-    def _top_up(self, groups: int, step: int) -> None:
-        while len(self._entries) < groups:
+    def _fill(self, step: int) -> list[_Entry]:
+        """Play until there are groups enough for a batch. Return those that the filter dropped."""
+        cfg, size = self._cfg, self._cfg.problems_per_step
+        dropped: list[_Entry] = []
+        while True:
+            graded = len(self._graded())
+            may_refill = graded + len(dropped) < (1 + cfg.max_refills) * size
+            missing = max(0, size - graded) if may_refill else 0
+            if missing == 0 and not self._must_wait(self._entries, step):
+                return dropped
+            self._top_up(2 * size if cfg.max_age else size + graded, step)
+            self._play(missing, step)
+            failed = [entry for entry in self._graded() if self._fails_filter(entry)]
+            self._remove(failed)
+            dropped += failed
+
+    def _top_up(self, pool_size: int, step: int) -> None:
+        """Start new problems until the pool holds this many groups."""
+        chat = self._agent.chat
+        while len(self._entries) < pool_size:
             question = self._problem(self._started).question
-            episodes = [
-                new_episode(self._agent.chat, question) for _ in range(self._cfg.group_size)
-            ]
-            self._entries.append(_Entry(self._started, step, episodes, []))
+            episodes = [new_episode(chat, question) for _ in range(self._cfg.group_size)]
+            self._entries.append(_Entry(self._started, born=step, episodes=episodes, verdicts=[]))
             self._started += 1
 
     def _play(self, missing: int, step: int) -> None:
         """Finish at least `missing` groups, and all that are too old to carry over."""
-        ready = [entry for entry in self._entries if entry.verdicts]
-        unfinished = [entry for entry in self._entries if not entry.verdicts]
+        graded = self._graded()
+        unfinished = [entry for entry in self._entries if not entry.is_graded()]
         # A group stays on one rank, where its calls may still be running.
-        own = [entry for entry in unfinished if entry.number % RANKS == RANK]
-        may_remain = len(own) - math.ceil(missing * len(own) / len(unfinished))
+        here = [entry for entry in unfinished if entry.number % RANKS == RANK]
+        missing_here = math.ceil(missing * len(here) / len(unfinished))
+        played = share(RANKS, lambda _: self._play_here(here, missing_here, step))
+        self._entries = sorted(graded + played, key=lambda entry: entry.number)
 
-        def play(_: slice) -> list[_Entry]:
-            for entry in own:
-                first = entry.number * self._cfg.group_size
-                for index, episode in enumerate(entry.episodes, first):
-                    self._rollout.add(index, episode)
-            left = own
-            while len(left) > may_remain or any(self._must_wait(entry, step) for entry in left):
-                self._rollout.step()
-                left = [entry for entry in left if not _has_ended(entry)]
-            self._rollout.pause()
-            self._judge([entry for entry in own if _has_ended(entry)])
-            return own
+    def _play_here(self, entries: list[_Entry], missing: int, step: int) -> list[_Entry]:
+        """Do this rank's part of `_play`."""
+        for entry in entries:
+            first_index = entry.number * self._cfg.group_size
+            for index, episode in enumerate(entry.episodes, start=first_index):
+                self._rollout.add(index, episode)
+        running = entries
+        while len(entries) - len(running) < missing or self._must_wait(running, step):
+            self._rollout.step()
+            running = [entry for entry in running if not entry.has_ended()]
+        self._rollout.pause()
+        self._grade([entry for entry in entries if entry.has_ended()])
+        return entries
 
-        self._entries = sorted(ready + share(RANKS, play), key=lambda entry: entry.number)
-
-    def _judge(self, entries: list[_Entry]) -> None:
-        asked = [(self._problem(e.number), episode) for e in entries for episode in e.episodes]
+    def _grade(self, entries: list[_Entry]) -> None:
+        asked = []
+        for entry in entries:
+            problem = self._problem(entry.number)
+            asked += [(problem, episode) for episode in entry.episodes]
         verdicts = iter(judge_all(asked, self._agent.sandbox, self._cfg))
         for entry in entries:
             entry.verdicts = [next(verdicts) for _ in entry.episodes]
 
-    def _must_wait(self, entry: _Entry, step: int) -> bool:
-        return not entry.verdicts and step - entry.born >= self._cfg.max_age
+    def _graded(self) -> list[_Entry]:
+        return [entry for entry in self._entries if entry.is_graded()]
+
+    def _remove(self, entries: list[_Entry]) -> None:
+        numbers = {entry.number for entry in entries}
+        self._entries = [entry for entry in self._entries if entry.number not in numbers]
+
+    def _must_wait(self, entries: list[_Entry], step: int) -> bool:
+        """Say whether one of these groups is unfinished, and too old to carry over."""
+        return any(not entry.is_graded() and self._is_at_max_age(entry, step) for entry in entries)
+
+    def _is_at_max_age(self, entry: _Entry, step: int) -> bool:
+        return step - entry.born >= self._cfg.max_age
 
     def _fails_filter(self, entry: _Entry) -> bool:
-        low, high = self._cfg.group_accuracy or (0, 1)
-        return bool(entry.verdicts) and not low <= fmean(v.correct for v in entry.verdicts) <= high
+        if self._cfg.group_accuracy is None:
+            return False
+        low, high = self._cfg.group_accuracy
+        accuracy = fmean(verdict.correct for verdict in entry.verdicts)
+        return not low <= accuracy <= high
 
     def _problem(self, number: int) -> Problem:
-        """The stream of problems is shuffled anew for each epoch."""
-        epoch, at = divmod(number, len(self._problems))
+        """Return a problem of the stream, which is shuffled anew for each epoch."""
+        epoch, index = divmod(number, len(self._problems))
         if epoch not in self._epochs:
             rng = random.Random(f"{self._cfg.seed} {epoch}")
             self._epochs[epoch] = rng.sample(self._problems, len(self._problems))
-        return self._epochs[epoch][at]
+        return self._epochs[epoch][index]
 
-    def _group(self, entry: _Entry) -> Group:
-        return Group(self._problem(entry.number), entry.episodes, entry.verdicts)
-
-
-def _has_ended(entry: _Entry) -> bool:
-    return all(episode.stop for episode in entry.episodes)
+    def _as_groups(self, entries: list[_Entry]) -> list[Group]:
+        return [
+            Group(self._problem(entry.number), entry.episodes, entry.verdicts) for entry in entries
+        ]
 
 
-def _restore(number: int, born: int, episodes: list[Any], verdicts: list[Any]) -> _Entry:
-    """The inverse of asdict."""
-    episodes = [
-        Episode(**e | {"calls": [ToolCall(**call) for call in e["calls"]]}) for e in episodes
-    ]
-    return _Entry(number, born, deepcopy(episodes), [Verdict(**verdict) for verdict in verdicts])
+def _restore(saved: dict[str, Any]) -> _Entry:
+    """Rebuild an entry from what `asdict` made of it."""
+    episodes = []
+    for fields in deepcopy(saved["episodes"]):  # episodes grow in place, and the notes must not
+        fields["calls"] = [ToolCall(**call) for call in fields["calls"]]
+        episodes.append(Episode(**fields))
+    verdicts = [Verdict(**fields) for fields in saved["verdicts"]]
+    return _Entry(saved["number"], saved["born"], episodes, verdicts)

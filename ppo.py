@@ -8,51 +8,61 @@ The policy loss stays that of grpo_tcr.py. What changes is what a reward is comp
     PPO                     what a critic expected before each token, then as Reinforce++
 
 Tensors are (B, T), and `mask` is 1 where the model wrote the token.
-
-Imports: policy.py, since the critic is sharded, stepped and saved as the policy is.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from packing import pack, padded
 from policy import Policy, Scorer
+from ranks import sum_over_ranks
 
 
 def token_rewards(rewards: Tensor, mask: Tensor, penalty: Tensor | float = 0.0) -> Tensor:
-    """Each episode's reward (B,) on the model's last token, less `penalty` on each of its own."""
+    """Put each episode's reward (B,) on the model's last token, and take `penalty` from each."""
     mask = mask.bool()
     is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
     return torch.where(mask, rewards[:, None] * is_last - penalty, 0)
 
 
 def reinforce_advantages(rewards: Tensor, mask: Tensor) -> Tensor:
-    """A_t = the sum of the token rewards from t on, whitened."""
-    return whiten(rewards.flip(1).cumsum(1).flip(1), mask)
+    """Give each token the sum of the token rewards from there on, whitened."""
+    rewards_to_go = rewards.flip(1).cumsum(1).flip(1)
+    return whiten(rewards_to_go, mask)
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    """(A - mean) / sqrt(max(var, 1e-8)) over all the model's tokens, with the population var."""
-    mask, whitened = mask.bool(), torch.zeros_like(values)
+    """Shift and scale the values, so that over all the model's tokens the mean is 0 and std 1."""
+    mask = mask.bool()
+    whitened = torch.zeros_like(values)
     if mask.any():
-        own = values[mask] - values[mask][0]  # makes equal values exactly 0, as in grpo_tcr.py
-        whitened[mask] = (own - own.mean()) / own.var(correction=0).clamp(min=1e-8).sqrt()
+        chosen = values[mask]
+        chosen = chosen - chosen[0]  # makes equal values exactly 0, as in grpo_tcr.py
+        std = chosen.var(correction=0).clamp(min=1e-8).sqrt()
+        whitened[mask] = (chosen - chosen.mean()) / std
     return whitened
 
 
 def gae(
     rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
-    """A_t = r_t + gamma V_t' - V_t + gamma lam A_t'. Returns A, and the critic's targets A + V.
+    """Return PPO's generalized advantage estimates A, and the critic's targets A + V.
+
+        A_t = r_t + gamma V_t' - V_t + gamma lam A_t'
 
     t' is the model's next token. Tool output is stepped over: starting afresh at it would keep
     the reward from ever reaching the call.
     """
-    mask, advantages = mask.bool(), torch.zeros_like(values)
-    next_value = next_advantage = values.new_zeros(len(values))  # (B,)
+    mask = mask.bool()
+    advantages = torch.zeros_like(values)
+    next_value = values.new_zeros(len(values))  # (B,)
+    next_advantage = values.new_zeros(len(values))  # (B,)
     for t in reversed(range(values.shape[1])):
-        advantage = rewards[:, t] + gamma * next_value - values[:, t] + gamma * lam * next_advantage
+        surprise = rewards[:, t] + gamma * next_value - values[:, t]
+        advantage = surprise + gamma * lam * next_advantage
         advantages[:, t] = torch.where(mask[:, t], advantage, 0)
         next_value = torch.where(mask[:, t], values[:, t], next_value)
         next_advantage = torch.where(mask[:, t], advantage, next_advantage)
@@ -69,11 +79,19 @@ def value_loss(
     clip_high: float = 0.28,
     total_tokens: int | None = None,  # of the whole update, as in policy_loss
 ) -> Tensor:
-    """L = 1/N sum_t max((V - T)^2, (V_old + clip(V - V_old, -low, high) - T)^2) / 2"""
-    value, old, target = (tensor[mask.bool()] for tensor in (values, old_values, returns))
-    clipped = old + (value - old).clamp(-clip_low, clip_high)
-    loss = torch.maximum((value - target) ** 2, (clipped - target) ** 2) / 2
-    return loss.sum() / max(1, len(value) if total_tokens is None else total_tokens)
+    """Return the critic's squared error, clipped as the policy's loss is.
+
+    loss = 1/N * sum of max((V - return)^2, (V_old + clip(V - V_old, -low, high) - return)^2) / 2
+    """
+    mask = mask.bool()
+    values = values[mask]
+    old_values = old_values[mask]
+    returns = returns[mask]
+    if total_tokens is None:
+        total_tokens = len(values)
+    clipped_values = old_values + (values - old_values).clamp(-clip_low, clip_high)
+    losses = torch.maximum((values - returns) ** 2, (clipped_values - returns) ** 2) / 2
+    return losses.sum() / max(1, total_tokens)
 
 
 class _ValueScorer(Scorer):
@@ -92,3 +110,30 @@ class Critic(Policy):
     """The same model with one output. Its `score` is the value of the state before each token."""
 
     scorer_type = _ValueScorer
+
+
+def critic_backward(
+    critic: Critic,
+    rows: Sequence[Mapping[str, Any]],
+    micro_batch_tokens: int,
+    *,
+    clip_low: float,
+    clip_high: float,
+) -> float:
+    """Leave the gradient of an update's value loss in `critic`, and return that loss."""
+    total_tokens = sum(sum(row["mask"]) for row in rows)
+    total_loss = 0.0
+    for batch in pack([(row["tokens"], row["mask"]) for row in rows], micro_batch_tokens):
+        values, _ = critic.score(batch)
+        loss = value_loss(
+            values,
+            old_values=padded([row["old_values"] for row in rows[batch.span]]),
+            returns=padded([row["returns"] for row in rows[batch.span]]),
+            mask=batch.mask,
+            clip_low=clip_low,
+            clip_high=clip_high,
+            total_tokens=total_tokens,
+        )
+        critic.backward(loss)
+        total_loss += loss.item()
+    return sum_over_ranks(total_loss)

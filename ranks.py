@@ -2,12 +2,10 @@
 
 `accelerate launch` starts one process, a rank, for each GPU. All run the same script on the same
 data. They part ways in two places only: each rolls out its own share of the problems (`share`),
-and each trains on its own micro-batches (policy.py). A laptop is the case of one rank.
+and each trains on its own micro-batches (packing.py). A laptop is the case of one rank.
 
 Ctrl-C and SIGTERM raise KeyboardInterrupt on all ranks at the same place, and never in the middle
 of an optimizer step or a save.
-
-Imports: torch; psutil to count cores.
 """
 
 import contextlib
@@ -16,6 +14,7 @@ import os
 import platform
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -31,16 +30,20 @@ RANK = int(os.environ.get("RANK", 0))
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 _RANKS_HERE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # read now: vLLM overwrites it
 
+_M_TRIM_THRESHOLD = -1  # these two are options of glibc's malloc
+_M_MMAP_MAX = -4
+
 _stop_signal = 0  # the signal that has asked this rank to stop
 _stop_at_once = False
 
 
 def best_device() -> str:
+    """Return "cuda" if there is a GPU, and else "cpu"."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def compute_dtype(name: str) -> torch.dtype:
-    """The dtype called `name`. "auto" is bfloat16 unless the hardware would have to emulate it."""
+    """Return the dtype called `name`. "auto" is bfloat16, unless that would be emulated."""
     if name != "auto":
         return getattr(torch, name)
     if best_device() == "cuda":
@@ -51,49 +54,61 @@ def compute_dtype(name: str) -> torch.dtype:
 
 
 def own_cores() -> int:
-    """This rank's share of the machine's cores."""
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, allowed // _RANKS_HERE)
+    """Return this rank's share of the machine's cores."""
+    cores = os.cpu_count() or 1
+    if sys.platform == "linux":
+        cores = len(os.sched_getaffinity(0))  # those that this process may use
+    return max(1, cores // _RANKS_HERE)
 
 
 def gather(value: _Value) -> list[_Value]:
-    """Every rank's value, by rank. It waits for the slowest, so it also serves as a barrier."""
+    """Return every rank's value. This waits for the slowest, so `gather(None)` is a barrier."""
     values = [value] * RANKS
     if RANKS > 1:
         dist.all_gather_object(values, value)
     return values
 
 
+def sum_over_ranks(value: float) -> float:
+    """Add up a number that each rank has a part of."""
+    return sum(gather(value))
+
+
 def share(count: int, work: Callable[[slice], list[_Value]]) -> list[_Value]:
-    """Each rank does `work` on its own slice of `count` items, and gets the results of all.
+    """Do `work` on this rank's slice of `count` items, and return the results of all ranks.
 
     A stop cuts `work` short, so it must not change the model or talk to other ranks.
     """
     global _stop_at_once
-    results = None
+    rank_slice = slice(count * RANK // RANKS, count * (RANK + 1) // RANKS)
+    results = None  # stays None on a rank that has been stopped
     try:
         _stop_at_once = True
         if not _stop_signal:
-            results = work(slice(count * RANK // RANKS, count * (RANK + 1) // RANKS))
-        _stop_at_once = False
+            results = work(rank_slice)
+        _stop_at_once = False  # here too, so that a signal cannot land in `finally`
     except KeyboardInterrupt:
         results = None
     finally:
         _stop_at_once = False
-    parts = gather(results)
-    if None in parts:
-        raise KeyboardInterrupt
-    return [result for part in parts for result in part or ()]
+
+    all_results = []
+    for part in gather(results):
+        if part is None:
+            raise KeyboardInterrupt
+        all_results += part
+    return all_results
 
 
 def stop_if_asked() -> None:
+    """Raise KeyboardInterrupt on every rank, if any has had a signal to stop."""
     if any(gather(_stop_signal)):
         raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
 def stoppable(farewell: str) -> Iterator[None]:
-    """In here, a stop waits for `share` or `stop_if_asked`. A second Ctrl-C does not."""
+    """Make a stop wait for `share` or `stop_if_asked`. A second Ctrl-C does not wait."""
 
     def ask_to_stop(number: int, _frame: Any) -> None:
         global _stop_signal, _stop_at_once
@@ -105,7 +120,10 @@ def stoppable(farewell: str) -> Iterator[None]:
             raise KeyboardInterrupt
 
     global _stop_signal
-    previous = {n: signal.signal(n, ask_to_stop) for n in (signal.SIGINT, signal.SIGTERM)}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # no other can take signals
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous[number] = signal.signal(number, ask_to_stop)
     try:
         yield
     except KeyboardInterrupt:
@@ -119,11 +137,18 @@ def stoppable(farewell: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def joined(timeout: float, deterministic: bool = False) -> Iterator[None]:
-    """Wraps a script's work. A rank waits `timeout` seconds for the others; only rank 0 prints."""
-    _tune_process(deterministic)
-    if RANKS == 1:
-        yield
-        return
+    """Join the other ranks for this block. One waits `timeout` seconds; only rank 0 prints."""
+    _tune_process()
+    with _deterministic_algorithms(deterministic):
+        if RANKS == 1:
+            yield
+        else:
+            with _process_group(timeout):
+                yield
+
+
+@contextlib.contextmanager
+def _process_group(timeout: float) -> Iterator[None]:
     if best_device() == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     backend = "cpu:gloo,cuda:nccl" if best_device() == "cuda" else "gloo"
@@ -145,21 +170,37 @@ def _fail(error: BaseException, store: Any) -> NoReturn:
     sys.stdout.flush()
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         os._exit(error.code)
-    own = f"[rank {RANK}] {error if isinstance(error, SystemExit) else traceback.format_exc()}"
-    if "Timed out" in own:
-        own += "If another rank was only slow, raise --collective-timeout."
-    first = own  # The others fail too, on a broken connection. Only the first message is the cause.
+    cause = error if isinstance(error, SystemExit) else traceback.format_exc()
+    message = f"[rank {RANK}] {cause}"
+    if "Timed out" in message:
+        message += "If another rank was only slow, raise --collective-timeout."
+
+    # The others fail too, on a broken connection. Only the first message gives the cause.
+    first_message = message
     with contextlib.suppress(RuntimeError):
-        first = store.compare_set("failure", "", own).decode()
-    last_line = first.strip().splitlines()[-1]
-    print(own if first == own else f"[rank {RANK}] ends too: {last_line}", file=sys.__stderr__)
+        first_message = store.compare_set("failure", "", message).decode()
+    if first_message != message:
+        last_line = first_message.strip().splitlines()[-1]
+        message = f"[rank {RANK}] ends too: {last_line}"
+    print(message, file=sys.__stderr__)
     os._exit(1)
 
 
-def _tune_process(deterministic: bool) -> None:
+@contextlib.contextmanager
+def _deterministic_algorithms(deterministic: bool) -> Iterator[None]:
+    """Set torch's switch for this block only, since a calling program may have set it too."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(deterministic, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+def _tune_process() -> None:
     if sys.platform == "linux" and RANKS == _RANKS_HERE:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one machine needs no network
     if best_device() != "cpu":
@@ -172,13 +213,13 @@ def _tune_process(deterministic: bool) -> None:
     if platform.libc_ver()[0] == "glibc":
         # malloc gives each large tensor back to the system when it is freed, and the next one pays
         # for fresh pages, which is slow in a virtual machine. Keep the memory instead.
-        mallopt, mmap_max, trim_threshold = ctypes.CDLL(None).mallopt, -4, -1
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, -1)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _launcher_chose_one_thread() -> bool:
-    """accelerate launch sets OMP_NUM_THREADS=1, which suits a GPU, unless the user gave a count."""
+    """Say whether OMP_NUM_THREADS=1 is only accelerate's default, which is meant for GPUs."""
     if os.environ.get("OMP_NUM_THREADS") != "1" or "ACCELERATE_MIXED_PRECISION" not in os.environ:
         return False
     launcher = psutil.Process(os.getppid())

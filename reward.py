@@ -1,44 +1,92 @@
-r"""reward.py: is the answer right, and what reward does the episode earn?
+r"""reward.py: what reward does an episode earn?
 
-DemyAgent's reward is a sum of three terms:
+No learned model judges the reasoning. A program, the grader, checks the final answer. DemyAgent's
+reward is then a sum of three terms:
 
-    outcome    +1 if the answer is right, else -1
-    tool       +0.1 a call, up to 0.4, so a wrong try with the tool beats one without
-    overlong   0, falling to -1 as the response uses the last tokens of its budget
+    outcome    +1 if the answer is right, and -1 if it is not
+    tool       in a wrong episode, +0.1 for each call, up to +0.4
+    overlong   0, but falling to -1 as the response uses up the last tokens of its budget
 
-`is_correct` grades the last \boxed{}, and `passes_tests` the last program. Give them the model's
-final turn only: a box in tool output is not the model's answer.
+So a short, wrong episode with two calls earns -1 + 0.2 + 0 = -0.8.
 """
 
-from graders.answers import accepted_answers, final_answer, is_correct, same_answer
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from graders.answers import accepted_answers, final_answer, is_correct, same_answer  # noqa: F401
 from graders.programs import passes_tests
 
-__all__ = [
-    "accepted_answers",
-    "final_answer",
-    "is_correct",
-    "outcome_reward",
-    "overlong_penalty",
-    "passes_tests",
-    "same_answer",
-    "tool_reward",
-]
+_SCIENCE_TOLERANCE = 0.01  # physical constants and gold answers are rounded
+
+
+def episode_reward(
+    outcome: float,  # outcome_reward(grade(...)), or the score from your own --reward-function
+    calls: int,  # how many calls the model made, failed ones included
+    length: int,  # the tokens after the prompt, tool output included
+    *,
+    max_length: int,
+    overlong_buffer: int,
+    tool_bonus: float = 0.1,
+    tool_bonus_cap: float = 0.4,
+    tool_bonus_when_right: bool = False,
+) -> dict[str, float]:
+    """Return an episode's "reward", and for the log its three terms."""
+    correct = outcome >= 1
+    tool = tool_reward(
+        correct, calls, bonus=tool_bonus, cap=tool_bonus_cap, when_right=tool_bonus_when_right
+    )
+    overlong = overlong_penalty(length, max_length, overlong_buffer)
+    terms = {"outcome_reward": outcome, "tool_reward": tool, "overlong_reward": overlong}
+    return {"reward": sum(terms.values()), **terms}
 
 
 def outcome_reward(correct: bool, wrong: float = -1.0) -> float:
-    """ZeroTIR's whole reward is this, with wrong=0."""
+    """Pay for a right answer. In the ZeroTIR paper this is the whole reward, with wrong=0."""
     return 1.0 if correct else wrong
 
 
 def tool_reward(
     correct: bool, calls: int, *, bonus: float = 0.1, cap: float = 0.4, when_right: bool = False
 ) -> float:
-    """min(cap, bonus * calls). The paper's formula pays it always; its code, only when wrong."""
-    return min(cap, bonus * calls) if when_right or not correct else 0.0
+    """Pay a little for calls, so that the model keeps trying the tool while it still fails.
+
+    The cap stops it from farming calls. DemyAgent's formula pays in right episodes too, but its
+    code does not, and by default we follow the code.
+    """
+    if correct and not when_right:
+        return 0.0
+    return min(cap, bonus * calls)
 
 
 def overlong_penalty(length: int, max_length: int, buffer: int) -> float:
-    """clip((max_length - buffer - length) / buffer, -1, 0). A buffer of 0 turns it off."""
-    if buffer == 0:
+    """Charge for the last `buffer` tokens of the budget, to warn the model before it is cut off.
+
+    With max_length 100 and buffer 20:   80 tokens -> 0,   90 tokens -> -0.5,   100 tokens -> -1
+    """
+    free_length = max_length - buffer
+    if buffer == 0 or length <= free_length:
         return 0.0
-    return max(-1.0, min(0.0, (max_length - buffer - length) / buffer))
+    return -min(1.0, (length - free_length) / buffer)
+
+
+def grade(
+    reply: str,  # the model's last turn alone: a box in the tool's output is not its answer
+    answer: str,
+    *,
+    domain: str = "math",
+    tests: Any = None,  # those of a code problem
+    run: Callable[..., Any] | None = None,  # runs a program, as sandbox.py's `run_python` does
+    on_failure: Callable[[str], Any] = warnings.warn,  # told when a comparison breaks down
+) -> bool:
+    """Say whether a reply is right. RL exploits any lenience, so a doubtful one is wrong."""
+    # Code: the reply's last program must pass every test.
+    if tests is not None:
+        if run is None:
+            raise ValueError("a code problem needs a sandbox. Pass run=sandbox.run_python.")
+        return passes_tests(reply, tests, run)
+
+    # Maths and science: the last \boxed{} must equal the gold answer, in any spelling, so 1/2
+    # counts as 0.5. But the arithmetic must be `finished`, so 12 * 34 does not count as 408.
+    tolerance = _SCIENCE_TOLERANCE if domain == "science" else 0.0
+    return is_correct(reply, answer, tolerance=tolerance, finished=True, on_failure=on_failure)

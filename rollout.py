@@ -1,23 +1,22 @@
-"""rollout.py: let the model work on problems, running its code as it goes.
+"""rollout.py: let the model work on a problem, and run its code as it goes.
 
-An episode is one growing list of token ids with two authors:
+Playing episodes is called a rollout. An episode is one growing list of token ids, and its mask
+says who wrote each of them:
 
     tokens   prompt | call    | tool output | answer
     mask     0 0 0  | 1 1 1 1 | 0 0 0       | 1 1
 
-Only the model's tokens are trained on. Training on tool output would teach it to make results up.
-Ids are appended and never rebuilt from text: encoding decoded text can split a word differently,
-and the model would be trained on tokens that it did not sample.
+Only the model's tokens, with mask 1, get a gradient. Training on tool output would teach the
+model to make results up. Each unbroken stretch of the model's tokens is called a turn.
 
-Episodes do not wait for each other. While one runs its code, the others go on generating. So tool
-timing decides who shares a batch, and with it the last bits of the logits. A `deterministic` agent
-waits at each turn instead.
+Ids are appended and never rebuilt from text. Decoding and encoding again can split a word
+differently, and the model would then be trained on tokens that it did not sample.
 
-Imports: chat.py for the call format; sampler.py to generate; sandbox.py to run code.
+`run_episode` is the whole idea. `Rollout`, at the end, does the same for many episodes at once.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Literal
@@ -28,12 +27,12 @@ from chat import Call, Chat
 from sampler import Completion, Request, Sampler
 from sandbox import Result, Sandbox
 
-Stop = Literal[
-    "answer",  # the model ended its reply with a boxed answer or a program
-    "no_answer",  # it ended its reply with neither of those, and no call
-    "calls",  # it made a call after its last allowed one, and there is no budget notice
-    "length",  # the token budget ran out
-    "unknown_token",  # it sampled an id that the tokenizer lacks (output layers are often padded)
+Stop = Literal[  # why an episode ended
+    "answer",  # the model finished its reply, with a boxed answer or a program
+    "no_answer",  # it finished its reply with neither
+    "calls",  # it made one call more than it may
+    "length",  # it ran out of tokens
+    "unknown_token",  # it sampled a spare id of its output layer, which has no text
 ]
 
 
@@ -41,18 +40,19 @@ Stop = Literal[
 class Agent:
     """All that an episode needs: a model, a tool and a budget."""
 
-    chat: Chat
-    sampler: Sampler
-    sandbox: Sandbox
-    max_tokens: int  # for the whole response, tool output included
+    chat: Chat  # turns text into tokens, and finds a call in the model's text
+    sampler: Sampler  # generates tokens
+    sandbox: Sandbox  # runs code
+    max_tokens: int  # for all that follows the prompt, tool output included
     max_calls: int
-    deterministic: bool = False
-    # Follows the last allowed call's output. The model then finishes with nothing more run.
-    budget_notice: str = ""
+    deterministic: bool = False  # see `Rollout.step`
+    budget_notice: str = ""  # if set, this text tells the model when its calls are used up
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """The record of a call that has been run."""
+
     prose: str  # what the model wrote before the call
     code: str
     output: str
@@ -61,30 +61,181 @@ class ToolCall:
 
 @dataclass
 class Episode:
+    """One try at one problem. The first three lists have an entry for each token."""
+
     tokens: list[int] = field(default_factory=list)
-    mask: list[int] = field(default_factory=list)  # 1 where the model wrote the token
-    logprobs: list[float] = field(default_factory=list)  # the sampler's; 0 where the mask is 0
+    mask: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # log p when sampled; 0 where mask is 0
     prompt_length: int = 0
     calls: list[ToolCall] = field(default_factory=list)
-    reply: str = ""  # what the model wrote after the last tool output; this is what gets graded
-    stop: Stop | None = None
+    reply: str = ""  # the text of the model's current turn; the last turn is what gets graded
+    stop: Stop | None = None  # None while the episode goes on
 
     @property
     def response_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def _append(self, tokens: list[int], logprobs: list[float] | None = None) -> None:
-        """Tokens that come with log-probs are the model's own."""
-        self.tokens += tokens
-        self.mask += [int(logprobs is not None)] * len(tokens)
-        self.logprobs += logprobs or [0.0] * len(tokens)
+
+def run_episode(
+    agent: Agent,
+    question: str,
+    *,
+    seed: int | str,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    watch: Callable[[Episode], None] | None = None,  # lets `evaluate.py --ask` print as it goes
+) -> Episode:
+    """Play one episode: generate, run the call, append its output, and go round again."""
+    episode = new_episode(agent.chat, question)
+    while episode.stop is None:
+        if watch:
+            watch(episode)
+
+        # The model writes until it ends its message, or runs out of tokens, or writes something
+        # that could close a call, such as ```. `_find_call` then checks whether it did.
+        request = _next_request(agent, episode, seed, temperature, top_p)
+        completion = _generate(agent.sampler, request)
+        _append_completion(agent, episode, completion)
+
+        call = _find_call(agent, episode)
+        episode.stop = _stop_reason(agent, episode, call)
+
+        if call is not None and episode.stop is None:
+            result = _start_call(agent.sandbox, call).result()  # waits for the code to end
+            _append_output(agent, episode, call, result)
+            episode.stop = _stop_reason(agent, episode, call=None)  # the output took tokens too
+    return episode
 
 
 def new_episode(chat: Chat, question: str) -> Episode:
-    episode = Episode()
-    episode._append(chat.prompt(question))
-    episode.prompt_length = len(episode.tokens)
+    """Start an episode that holds only its prompt."""
+    prompt = chat.prompt(question)
+    episode = Episode(prompt_length=len(prompt))
+    _append_masked(episode, prompt)
     return episode
+
+
+def _next_request(
+    agent: Agent,
+    episode: Episode,
+    seed: int | str,
+    temperature: float,
+    top_p: float,
+    index: int = 0,
+) -> Request:
+    """Describe what the sampler should continue, and where it should stop."""
+    # Each request gets a seed of its own, or all the episodes of a group would be the same.
+    request_seed = random.Random(f"{seed} {index} {len(episode.tokens)}").getrandbits(63)
+    return Request(
+        id=index,
+        tokens=episode.tokens,
+        max_tokens=_tokens_left(agent, episode),
+        temperature=temperature,
+        top_p=top_p,
+        stop_ids=agent.chat.stop_ids,  # the end token, with which a chat model ends its message
+        stop_strings=agent.chat.stop_strings(episode.reply, may_call=_may_call(agent, episode)),
+        seed=request_seed,
+    )
+
+
+def _generate(sampler: Sampler, request: Request) -> Completion:
+    """Sample a token at a time until the request is complete."""
+    sampler.add(request)
+    finished: list[Completion] = []
+    while not finished:
+        finished = sampler.step()
+    return finished[0]
+
+
+def _append_completion(agent: Agent, episode: Episode, completion: Completion) -> None:
+    """Append what the model wrote, with mask 1, and bring `episode.reply` up to date."""
+    episode.tokens += completion.tokens
+    episode.mask += [1] * len(completion.tokens)
+    episode.logprobs += completion.logprobs
+
+    if max(completion.tokens, default=0) >= len(agent.chat.tokenizer):
+        episode.stop = "unknown_token"
+        return
+    turn_start = len(episode.tokens)
+    while episode.mask[turn_start - 1] == 1:
+        turn_start -= 1
+    turn = episode.tokens[turn_start:]
+    if _wrote_end_token(agent, episode):
+        turn = turn[:-1]  # that token is no part of the text
+    episode.reply = agent.chat.decode(turn)
+
+
+def _find_call(agent: Agent, episode: Episode) -> Call | None:
+    """Return the call in the model's current turn, if it holds a whole one."""
+    if not _may_call(agent, episode):
+        return None
+    return agent.chat.find_call(episode.reply, ended=_wrote_end_token(agent, episode))
+
+
+def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | None:
+    """Say why the episode ends here, or return None if it goes on."""
+    if episode.stop is not None:
+        return episode.stop
+    # A model with no chat training ends its reply in words, such as "</answer>".
+    has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
+    if has_finished and call is None:
+        # The answer to a code problem is a program. One that closes the message is not a call.
+        has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
+        return "answer" if has_answer else "no_answer"
+    if _tokens_left(agent, episode) == 0:
+        return "length"
+    if call is not None and len(episode.calls) >= agent.max_calls:
+        return "calls"
+    return None
+
+
+def _start_call(sandbox: Sandbox, call: Call) -> Future[Result]:
+    """Start the call's code in the background. The future will hold its result."""
+    if call.error is None:
+        return sandbox.submit(call.code)
+    # A malformed call, such as broken JSON, is answered at once, like code that failed.
+    refusal: Future[Result] = Future()
+    refusal.set_result(Result(stdout="", stderr=call.error, ok=False, timed_out=False))
+    return refusal
+
+
+def _append_output(agent: Agent, episode: Episode, call: Call, result: Result) -> None:
+    """Append the tool's output, with mask 0.
+
+    Code that fails or times out does not end the episode, and counts as a call like any other.
+    The error is its output: the model reads it, and may try again.
+    """
+    output = (result.stdout + result.stderr).rstrip()
+    episode.calls.append(ToolCall(prose=call.prose, code=call.code, output=output, ok=result.ok))
+    episode.reply = ""  # a new turn begins
+    if agent.budget_notice and len(episode.calls) == agent.max_calls:
+        output += "\n" + agent.budget_notice
+    tokens = agent.chat.tool_reply(output)
+    _append_masked(episode, tokens[: _tokens_left(agent, episode)])
+
+
+def _append_masked(episode: Episode, tokens: list[int]) -> None:
+    episode.tokens += tokens
+    episode.mask += [0] * len(tokens)
+    episode.logprobs += [0.0] * len(tokens)
+
+
+def _tokens_left(agent: Agent, episode: Episode) -> int:
+    return agent.max_tokens - episode.response_length
+
+
+def _wrote_end_token(agent: Agent, episode: Episode) -> bool:
+    return episode.mask[-1] == 1 and episode.tokens[-1] in agent.chat.stop_ids
+
+
+def _may_call(agent: Agent, episode: Episode) -> bool:
+    """Always true by default. After a budget notice, any code that the model writes is text."""
+    was_told = agent.budget_notice != "" and len(episode.calls) >= agent.max_calls
+    return not was_told
+
+
+# Many episodes at once. One episode would leave a GPU nearly idle, and wholly idle while its code
+# runs. So the sampler works on all episodes together, and none waits for another one's code.
 
 
 def rollout(
@@ -94,116 +245,78 @@ def rollout(
     seed: int | str,
     temperature: float = 1.0,
     top_p: float = 1.0,
-    progress: str | None = None,
-    first_index: int = 0,
+    progress: str | None = None,  # the title of a progress bar
+    first_index: int = 0,  # each episode has an index, which goes into its seed
 ) -> list[Episode]:
-    """One episode for each question, in order. `progress` is the title of a progress bar."""
+    """Play one episode for each question, and return them in that order."""
     episodes = [new_episode(agent.chat, question) for question in questions]
     loop = Rollout(agent, seed, temperature, top_p)
-    for index, episode in enumerate(episodes, first_index):
+    for index, episode in enumerate(episodes, start=first_index):
         loop.add(index, episode)
     with tqdm(desc=progress, total=len(episodes), leave=False, disable=progress is None) as bar:
         while loop.running:
+            running_before = len(loop.running)
             loop.step()
-            bar.update(len(episodes) - len(loop.running) - bar.n)
+            bar.update(running_before - len(loop.running))
     return episodes
 
 
 class Rollout:
-    """Episodes under way. Each one's draws depend on `seed` and on its index."""
+    """The episodes that are under way. Each is waiting either for the sampler or for its code."""
 
     def __init__(self, agent: Agent, seed: int | str, temperature: float, top_p: float) -> None:
-        self.running: dict[int, Episode] = {}
-        self._agent, self._seed, self._sampling = agent, seed, (temperature, top_p)
-        self._calls: dict[int, tuple[Call, Future[Result]]] = {}
+        self.running: dict[int, Episode] = {}  # by index
+        self._calls: dict[int, tuple[Call, Future[Result]]] = {}  # code that is running, by index
+        self._agent = agent
+        self._seed = seed
+        self._temperature = temperature
+        self._top_p = top_p
 
     def add(self, index: int, episode: Episode) -> None:
         """Start a new episode, or take up a paused one. It grows in place."""
         self.running[index] = episode
-        self._go_on(index)
+        self._advance(index)
 
     def step(self) -> None:
-        """Generate a token for all who can, and hand out the tool's results that have come."""
+        """Generate a token for each episode that wants one, and append any output that is ready.
+
+        A deterministic agent appends outputs only when all are ready. That is slower, but timing
+        no longer decides which episodes share a batch, so a run repeats bit for bit.
+        """
         agent = self._agent
         if agent.sampler.busy():
             for completion in agent.sampler.step():
-                _take_tokens(agent.chat, self.running[completion.id], completion)
-                self._go_on(completion.id)
+                _append_completion(agent, self.running[completion.id], completion)
+                self._advance(completion.id)
             if agent.deterministic:
                 return
-        else:  # wait for the tool only when there is nothing to generate
-            results = [result for _, result in self._calls.values()]
-            wait(results, None, ALL_COMPLETED if agent.deterministic else FIRST_COMPLETED)
-        for index in [index for index, (_, result) in self._calls.items() if result.done()]:
-            call, result = self._calls.pop(index)
-            _take_output(agent, self.running[index], call, result.result())
-            self._go_on(index)
+        else:  # every episode is waiting for its code
+            futures = [future for _, future in self._calls.values()]
+            wait(futures, return_when=ALL_COMPLETED if agent.deterministic else FIRST_COMPLETED)
+
+        for index, (call, future) in list(self._calls.items()):
+            if future.done():
+                del self._calls[index]
+                _append_output(agent, self.running[index], call, future.result())
+                self._advance(index)
 
     def pause(self) -> None:
-        """Free the sampler. Calls run on, and are picked up when their episodes are added again."""
+        """Stop generating, so that --max-age can finish slow episodes in a later step."""
         for completion in self._agent.sampler.pause():
-            _take_tokens(self._agent.chat, self.running[completion.id], completion)
+            _append_completion(self._agent, self.running[completion.id], completion)
         self.running = {}
 
-    def _go_on(self, index: int) -> None:
-        """End the episode, run its call, or ask the model for more."""
-        agent, chat, episode = self._agent, self._agent.chat, self.running[index]
-        spent, room = len(episode.calls) >= agent.max_calls, _room(agent, episode)
-        may_call = not (spent and agent.budget_notice)
-        call = chat.find_call(episode.reply, ended=_ended_turn(chat, episode)) if may_call else None
-        episode.stop = episode.stop or _stop_reason(chat, episode, call, spent, room)
-        if episode.stop:
+    def _advance(self, index: int) -> None:
+        """End the episode, or ask the sampler for more, or start its call. This never waits."""
+        agent, episode = self._agent, self.running[index]
+        call = _find_call(agent, episode)
+        episode.stop = _stop_reason(agent, episode, call)
+        if episode.stop is not None:
             del self.running[index]
         elif call is None:
-            seed = random.Random(f"{self._seed} {index} {len(episode.tokens)}").getrandbits(63)
-            stops = chat.stop_ids, chat.stop_strings(episode.reply, may_call=may_call)
-            agent.sampler.add(Request(index, episode.tokens, room, *self._sampling, *stops, seed))
-        elif index not in self._calls:
-            self._calls[index] = call, _start(agent.sandbox, call)
-
-
-def _stop_reason(
-    chat: Chat, episode: Episode, call: Call | None, spent: bool, room: int
-) -> Stop | None:
-    if call is None and (_ended_turn(chat, episode) or chat.has_ending(episode.reply)):
-        answered = "\\boxed" in episode.reply or "```python" in episode.reply
-        return "answer" if answered else "no_answer"
-    if room == 0:
-        return "length"
-    return "calls" if call and spent else None
-
-
-def _room(agent: Agent, episode: Episode) -> int:
-    return agent.max_tokens - episode.response_length
-
-
-def _ended_turn(chat: Chat, episode: Episode) -> bool:
-    return bool(episode.mask[-1]) and episode.tokens[-1] in chat.stop_ids
-
-
-def _take_tokens(chat: Chat, episode: Episode, completion: Completion) -> None:
-    """Append what the model wrote. A character can span two completions, so decode the turn."""
-    episode._append(completion.tokens, completion.logprobs)
-    if max(completion.tokens, default=0) >= len(chat.tokenizer):
-        episode.stop = "unknown_token"
-        return
-    turn = episode.tokens[len(episode.mask) - episode.mask[::-1].index(0) :]
-    episode.reply = chat.decode(turn[:-1] if _ended_turn(chat, episode) else turn)
-
-
-def _start(sandbox: Sandbox, call: Call) -> Future[Result]:
-    if call.error is None:
-        return sandbox.submit(call.code)
-    refusal: Future[Result] = Future()  # a malformed call is answered like code that failed
-    refusal.set_result(Result(stdout="", stderr=call.error, ok=False, timed_out=False))
-    return refusal
-
-
-def _take_output(agent: Agent, episode: Episode, call: Call, result: Result) -> None:
-    """Append the tool's output, errors included, as far as the budget allows."""
-    output = (result.stdout + result.stderr).rstrip()
-    episode.calls.append(ToolCall(call.prose, call.code, output, result.ok))
-    episode.reply = ""
-    if len(episode.calls) == agent.max_calls and agent.budget_notice:
-        output += "\n" + agent.budget_notice
-    episode._append(agent.chat.tool_reply(output)[: _room(agent, episode)])
+            request = _next_request(
+                agent, episode, self._seed, self._temperature, self._top_p, index
+            )
+            agent.sampler.add(request)
+        elif index not in self._calls:  # after a pause, the call is running already
+            self._calls[index] = (call, _start_call(agent.sandbox, call))

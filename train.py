@@ -1,239 +1,110 @@
-"""train.py: the whole pipeline. Start reading at `train_rl`.
+"""train.py: the whole pipeline, and the loop of reinforcement learning (RL).
 
-    evaluate -> SFT on trajectories -> evaluate -> (filter) -> RL on problems -> evaluate
+    accelerate launch train.py [--recipe NAME] [--help]
 
-    accelerate launch train.py [--recipe NAME] [--help for every other flag]
+A model that can run Python need not do sums in its head. It learns that in two stages:
 
-One RL step:
+    SFT   Supervised fine-tuning. The model imitates solved examples, and so learns how to call
+          the tool. See sft.py.
+    RL    The model tries problems by itself, and learns from which of its tries went well.
+          See `train_rl` below.
 
-    problems -> rollout -> groups of episodes -> rewards -> advantages -> loss -> policy -> sampler
+The recipe is from the paper DemyAgent. A second paper, ZeroTIR, skips SFT and has some variants.
 
-Every rank runs all of this. Run the same command with the same --out, and it goes on from the
-last checkpoint.
+These words recur in every file:
 
-Imports: everything else.
+    policy      the model that is being trained
+    sampler     a copy of the policy that is built for fast generation, and has no gradients
+    episode     one try at one problem: the model's reasoning, its code, the output, its answer
+    group       all the episodes of one problem
+    reward      one number that says how good an episode was
+    advantage   how much better that reward was than the others in its group
+    update      one step of the optimizer
+    step        one round of RL: sample some groups, then make a few updates from them
+
+With several GPUs, each runs this same script in a process of its own, which is called a rank.
+Every rank holds all the data and all the episodes, and does its share of the computing.
 """
 
-import sys
-from collections import Counter
 from typing import Any
 
-import torch
-from tqdm import tqdm, trange
-
-from advantages import make_rows
-from chat import Chat
-from checkpoint import Checkpoint
-from data import Problem, load_problems, load_trajectories, question_key
-from dry_run import dry_run
-from evaluate import evaluate, load_agent, load_chat, load_sets
-from metrics import records, rollout_metrics, timed, update_metrics
-from policy import Policy, compute_dtype
-from pool import Pool
-from ranks import RANK, RANKS, best_device, joined, stoppable
-from recipes import Config, exit_on_bad_input, parse_config
-from report import write_report
+from advantages import token_level_rows
+from data import Problem
+from grpo_tcr import group_advantages
+from judge import episode_rewards
+from policy import Policy
+from recipes import Config
 from rollout import Agent
-from runlog import RunLog, report_selection, results_table
-from sft import make_examples, sft
-from sweep import filter_problems
-from update import Row, load_models, recompute_old_logprobs, update
-
-_Sets = dict[str, list[Problem]]
+from run import Run, open_pipeline, run_as_command
+from runlog import RunLog
+from sft import sft
+from update import rows_with_advantages, update
 
 
 def train_rl(
-    policy: Policy, agent: Agent, problems: list[Problem], sets: _Sets, log: RunLog, cfg: Config
+    policy: Policy,
+    agent: Agent,  # plays the episodes: it holds the sampler and the sandbox that runs code
+    problems: list[Problem],
+    sets: dict[str, list[Problem]],  # held-out problems, for evaluation only
+    log: RunLog,
+    cfg: Config,
 ) -> None:
-    """Every algorithm's loop, from the weights that `policy` was loaded or fine-tuned to."""
-    models = load_models(policy, _newest_model(log, cfg), cfg)
-    with Checkpoint(log.folder, "rl", policy, models.critic) as done:
-        log.rewind(done.step)
-        pool = Pool(agent, problems, cfg, done.notes.get("pool"))
-        for step in trange(done.step + 1, cfg.steps + 1, desc="rl", leave=False):
-            work = done.notes.get("work")  # left by a stop between this step's updates
-            if work is None:
-                metrics: dict[str, Any] = {"step": step}
+    """Improve `policy` by RL. Each step works on P problems, with G episodes of each."""
+    # `Run` keeps the books: it writes the metrics, saves checkpoints and resumes from them.
+    with Run(policy, agent, problems, sets, log, cfg) as run:
+        for step in run.steps():
+            # 1. Sample (rollout.py). The sampler gets the policy's newest weights and tries each
+            # problem G times. When an episode ends, reward.py's `grade` marks it right or wrong.
+            groups = run.sample_groups(step)
 
-                # 1. Try each of P problems G times with the newest weights, and grade each try.
-                with timed(metrics, "rollout_seconds"):
-                    agent.sampler.load_weights(policy.weights())
-                    batch, dropped, counts = pool.take(step)
-                    agent.sampler.sleep()
+            # 2. Reward (reward.py). This calls `episode_reward` on each episode. That adds a bonus
+            # for calling the tool, and a penalty for length, to the pay for right or wrong.
+            rewards = episode_rewards(groups, step, cfg)  # (P, G)
 
-                # 2. Compare each episode's reward with the others'. That is its advantage.
-                with timed(metrics, "update_seconds"):
-                    rows = make_rows(models, batch, step, cfg)
+            # 3. Advantage (grpo_tcr.py). How much better was each episode than its group?
+            # A row holds one episode's tokens, with an advantage for each token.
+            if cfg.advantage == "grpo":  # the default: group relative policy optimization
+                advantages = group_advantages(rewards)  # (P, G)
+                rows = rows_with_advantages(groups, advantages, cfg)
+            else:  # PPO or Reinforce++, which a first reading can skip
+                rows = token_level_rows(run.models, groups, rewards, cfg)
 
-                log.write_episodes(f"step-{step:04d}", records(agent.chat, batch, rows, cfg))
-                metrics |= rollout_metrics(batch + dropped, cfg) | counts
-                work = {"metrics": metrics, "todo": _deal(rows, cfg), "updates": []}
-                done.notes.update(work=work, pool=pool.state())
-
-            # 3. Make the better episodes more likely. After the first update the policy is no
-            # longer the one that sampled them, and the clip bounds how far it goes on stale data.
-            with timed(work["metrics"], "update_seconds"):
-                if cfg.recompute_old_logprobs and not work["updates"]:
-                    recompute_old_logprobs(policy, work["todo"], cfg)
-                while work["todo"]:
-                    work["updates"].append(update(models, work["todo"][0], step, cfg))
-                    del work["todo"][0]
-
-            log.write_step(work["metrics"] | update_metrics(work["updates"]))
-            _end_step(done, policy, agent, sets, log, cfg)
+            # 4. Update (update.py). Make the better episodes more likely. Sampling is slow, so
+            # the rows are split into a few minibatches, and each gives one update.
+            for minibatch in run.minibatches(groups, rows):
+                stats = update(run.models, minibatch, step, cfg)
+                run.record(stats)
 
 
-def _deal(rows: list[Row], cfg: Config) -> list[list[Row]]:
-    """The rows of each update. A group stays whole."""
-    shares = torch.arange(len(rows)).view(-1, cfg.group_size).tensor_split(cfg.updates_per_step)
-    return [[rows[index] for index in share.flatten()] for share in shares if len(share)]
+def train(cfg: Config) -> dict[str, Any]:
+    """Run the stages, and return the held-out scores of each: "base", "sft" and "rl".
 
+        scores = train(get_recipe("demyagent-4b", size="demo"))  # get_recipe is in recipes.py
+        print(scores["rl"]["avg"])
 
-def _end_step(
-    done: Checkpoint, policy: Policy, agent: Agent, sets: _Sets, log: RunLog, cfg: Config
-) -> None:
-    """Evaluate and save, where that is due."""
-    step, notes = done.step + 1, done.notes
-    if _is_due(step, cfg.eval_every) and sets:
-        log.write_step_eval(step, _measure(policy, agent, sets, f"step-{step:04d}", log, cfg))
-    if _is_due(step, cfg.keep_every):
-        policy.save(log.folder / f"step-{step}", agent.chat.tokenizer, agent.chat.stop_ids)
-    done.step, work = step, notes.pop("work")
-    notes["empty_steps"] = 0 if work["updates"] else notes.get("empty_steps", 0) + 1
-    if notes["empty_steps"] >= cfg.max_empty_steps and step < cfg.steps:
-        done.save()
-        _give_up(notes["empty_steps"], work["metrics"]["accuracy"])
-    if _is_due(step, cfg.save_every) or _is_due(step, cfg.keep_every) or step == cfg.steps:
-        done.save()
-
-
-def _give_up(steps: int, accuracy: float) -> None:
-    sys.exit(
-        f"error: for {steps} steps in a row no group was within --group-accuracy, so nothing was "
-        f"learnt. The model is right {accuracy:.0%} of the time: give it "
-        f"{'easier' if accuracy < 0.5 else 'harder'} problems. Or resume this run, which is "
-        "saved, with more --max-refills or --max-empty-steps."
-    )
-
-
-def _is_due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
-
-
-def _measure(
-    policy: Policy, agent: Agent, sets: _Sets, name: str, log: RunLog, cfg: Config
-) -> dict[str, Any]:
-    agent.sampler.load_weights(policy.weights())
-    scores, records = evaluate(agent, sets, cfg, f"evaluate {name}")
-    agent.sampler.sleep()
-    log.write_episodes(f"eval-{name}", records)
-    tqdm.write(f"Held-out accuracy, {name}: {scores['avg']:.1%}")
-    return scores
-
-
-def _newest_model(log: RunLog, cfg: Config) -> str:
-    """The model that the last finished stage left."""
-    saved = [log.folder / name for name in ("model", "sft") if (log.folder / name).exists()]
-    return str(saved[0]) if saved else cfg.model
-
-
-def _choose_problems(
-    problems: list[Problem], chat: Chat, held_out: set[str], cfg: Config
-) -> list[Problem]:
-    kept: dict[str, Problem] = {}
-    dropped: Counter[str] = Counter()
-    for problem in problems:
-        key = question_key(problem.question)
-        if key in held_out:
-            dropped["in an evaluation set"] += 1
-        elif key in kept:
-            dropped["repeated"] += 1
-        elif len(chat.prompt(problem.question)) > cfg.max_prompt_tokens:
-            dropped["over --max-prompt-tokens"] += 1
-        else:
-            kept[key] = problem
-    report_selection(f"Problems in {cfg.problems}", len(kept), dropped)
-    return list(kept.values())
-
-
-def _filtered(
-    policy: Policy, agent: Agent, problems: list[Problem], k: int, log: RunLog, cfg: Config
-) -> list[Problem]:
-    file = log.folder / "filtered.jsonl"
-    with exit_on_bad_input():
-        if not file.exists():
-            agent.sampler.load_weights(policy.weights())
-            filter_problems(agent, problems, k, cfg, file)
-            agent.sampler.sleep()
-        return load_problems(file)
-
-
-def _show_solved(log: RunLog) -> None:
-    solved = [record for record in log.read_episodes("eval-rl") if record["correct"]]
-    if not solved:
-        print("\nNo held-out episode was solved.")
-        return
-    best = max(solved, key=lambda record: any(call["ok"] for call in record["calls"]))
-    print(f"\nOne solved episode:\n\n{best['question']}\n\n{best['response']}")
-
-
-def _run(cfg: Config, log: RunLog) -> None:
-    with exit_on_bad_input():  # all that can be wrong with the input shows here, before any work
-        problems, sets = load_problems(cfg.problems, cfg.columns), load_sets(cfg)
-        trajectories = load_trajectories(cfg.trajectories, cfg.columns) if cfg.trajectories else []
-        held_out = [problem for own in sets.values() for problem in own]
-        log.check(cfg, problems=problems, trajectories=trajectories, eval_problems=held_out)
-        chat, keys = load_chat(cfg), {question_key(problem.question) for problem in held_out}
-        problems = _choose_problems(problems, chat, keys, cfg)
-        examples = make_examples(trajectories, chat, keys, cfg) if trajectories else []
+    If the folder `cfg.out` holds an unfinished run, that run goes on from where it stopped.
+    """
+    with open_pipeline(cfg) as pipeline:  # reads and checks the data, then loads the model
         if cfg.dry_run:
-            return dry_run(cfg, chat, problems, held_out, examples)
-        agent, dtype = load_agent(cfg, chat, held_out), compute_dtype(cfg.dtype)
-        agent.sampler.sleep()
-        log.start(cfg)
-        start = _newest_model(log, cfg)
-        policy = Policy(start, dtype, cfg.weight_decay, cfg.gradient_checkpointing)
-    hardware = f"{RANKS} x {best_device()}, {torch.get_num_threads()} threads, {dtype}"
-    print(f"Training {cfg.model} ({hardware}) into {log.folder}")
-    print(f"To resume: {log.resume_command()}")
-    scores = log.read_eval()
+            return {}
+        policy, log = pipeline.policy, pipeline.log
 
-    def measure(stage: str) -> None:
-        if sets and stage not in scores:
-            scores[stage] = _measure(policy, agent, sets, stage, log, cfg)
-            log.write_eval(scores)
+        pipeline.evaluate("base")
 
-    with agent.sandbox, stoppable(f"Stopped. To resume: {log.resume_command()}"):
-        measure("base")
-        if examples:
-            if not (log.folder / "sft").exists():
-                sft(policy, examples, cfg, log.folder)
-                policy.save(log.folder / "sft", chat.tokenizer, chat.stop_ids)
-            measure("sft")
-        if not (log.folder / "model").exists():
-            if cfg.filter_k:
-                problems = _filtered(policy, agent, problems, cfg.filter_k, log, cfg)
-            train_rl(policy, agent, problems, sets, log, cfg)
-            policy.save(log.folder / "model", chat.tokenizer, chat.stop_ids)
-        measure("rl")
-    if sets and RANK == 0:
-        print(f"\n{results_table(scores)}")
-        _show_solved(log)
-    print(f"\nThe trained model is in {log.folder / 'model'}")
-    if RANK == 0:
-        print(f"Curves and episodes: {write_report([log.folder])}")
-    agent.sampler.close()
+        if pipeline.sft_examples:
+            if not pipeline.has_saved("sft"):
+                sft(policy, pipeline.sft_examples, cfg, log.folder)
+                pipeline.save("sft")
+            pipeline.evaluate("sft")
 
+        if not pipeline.has_saved("model"):
+            problems = pipeline.rl_problems()
+            train_rl(policy, pipeline.agent, problems, pipeline.eval_sets, log, cfg)
+            pipeline.save("model")
+        pipeline.evaluate("rl")
 
-def _main() -> None:
-    with exit_on_bad_input():
-        cfg = parse_config(sys.argv[1:])
-    with joined(cfg.collective_timeout, cfg.deterministic):
-        with exit_on_bad_input():
-            log = RunLog(cfg.out, cfg.recipe, script="train")
-        with log:
-            _run(cfg, log)
+        return pipeline.scores
 
 
 if __name__ == "__main__":
-    _main()
+    run_as_command(train)  # makes a Config from the command line's flags

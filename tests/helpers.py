@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,8 +17,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from chat import call_message
 from data import Trajectory
-from rollout import Agent, rollout
+from rollout import Agent, rollout, run_episode
 from sampler import Completion
+from update import token_logprobs
 
 ROOT = Path(__file__).resolve().parent.parent
 LAUNCH = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -123,10 +125,14 @@ class ScriptedSampler:
 
 
 def play(chat, sandbox, *scripts, max_tokens=2000, max_calls=3, notice=""):
-    """Roll the scripts out through the real loop and the real sandbox."""
+    """Play the scripts with the real sandbox. The batched loop and the plain one must agree."""
     sampler = ScriptedSampler(chat, scripts)
     agent = Agent(chat, sampler, sandbox, max_tokens, max_calls, budget_notice=notice)
-    return rollout(agent, ["Q?"] * len(scripts), seed=0), sampler
+    episodes = rollout(agent, ["Q?"] * len(scripts), seed=0)
+    for script, episode in zip(scripts, episodes, strict=True):
+        alone = replace(agent, sampler=ScriptedSampler(chat, [script]))
+        assert run_episode(alone, "Q?", seed=0) == episode
+    return episodes, sampler
 
 
 def drain(sampler, *requests):
@@ -139,10 +145,9 @@ def drain(sampler, *requests):
 
 
 def plain_logprobs(model, tokens, temperature=1.0):
-    """Log-probs of tokens[1:], from an ordinary forward pass over that one sequence."""
+    """Log-probs of tokens[1:], from the lesson's plain scorer on that one sequence."""
     row = torch.tensor([tokens], device=model.device)
-    logprobs = (model(row).logits[0, :-1] / temperature).log_softmax(-1)
-    return logprobs.gather(1, row[0, 1:, None])[:, 0].cpu()
+    return token_logprobs(model, row, temperature)[0, 1:].cpu()
 
 
 def assert_matches(model, request, completion, tolerance=1e-4):

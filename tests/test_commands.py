@@ -152,24 +152,6 @@ def test_data_prints_what_it_read(tmp_path):
     assert done.stderr == "0 problems, 3 trajectories\n"
 
 
-USES = {
-    "sandbox": "with Sandbox() as box: print(box.run('6 * 7').stdout)",
-    "reward": r"print(42 * is_correct(r'\boxed{\frac{1}{2}}', '0.5'))",
-    "grpo_tcr": "x = torch.zeros(1, 1)\n"
-    "print(int(policy_loss(x, x, group_advantages(x) - 42, x + 1)[0]))",
-    "data": "print(load_problems('p.jsonl')[0].answer)",
-}
-
-
-@pytest.mark.parametrize("name", USES)
-def test_a_file_works_when_copied_alone(tmp_path, name):
-    shutil.copy(ROOT / f"{name}.py", tmp_path)
-    write_jsonl(tmp_path / "p.jsonl", [{"question": "Q?", "answer": 42}])
-    (tmp_path / "use.py").write_text(f"from {name} import *\n{USES[name]}\n")
-    done = subprocess.run([sys.executable, "-E", "use.py"], cwd=tmp_path, capture_output=True)
-    assert done.stdout.strip() == b"42", done.stderr
-
-
 @pytest.mark.skipif(
     torch.cuda.is_available() or torch.get_num_threads() < 2, reason="needs a CPU with two cores"
 )
@@ -199,16 +181,6 @@ def test_a_missing_vllm_says_how_to_install_it(run, tiny_model, monkeypatch):
 def test_a_run_from_before_a_setting_existed_has_its_default():
     assert changed_settings({}, Config(), ignore=()) == []
     assert changed_settings({}, Config(filter_k=4), ignore=()) == ["--filter-k was None, not 4"]
-
-
-def test_the_papers_recipes():
-    tcr, demy = (parse_config(["--recipe", name]) for name in ("grpo-tcr", "demyagent-4b"))
-    assert (tcr.clip_high, demy.clip_high) == (0.28, 0.315)
-    assert (demy.problems_per_step, demy.group_size, demy.updates_per_step) == (64, 16, 4)
-    assert (demy.max_response_tokens, demy.overlong_buffer, demy.lr) == (20480, 4096, 1e-6)
-    small = parse_config(["--recipe", "demyagent-4b", "--size", "demo"])
-    assert (small.clip_high, small.recompute_old_logprobs) == (0.315, True)
-    assert (small.model, small.max_response_tokens) == (Config.model, Config.max_response_tokens)
 
 
 @pytest.mark.slow

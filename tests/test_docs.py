@@ -8,8 +8,10 @@ import shutil
 import subprocess
 import sys
 
+import nbclient
+import nbformat
 import pytest
-from helpers import ROOT
+from helpers import ROOT, save_tiny_model
 
 from recipes import Config, parse_config
 
@@ -55,9 +57,14 @@ def test_the_papers_tables_name_real_functions():
         assert name.split(".")[-1] in {getattr(node, "name", None) for node in nodes}, name
 
 
-def test_the_guide_lists_every_file_and_its_minutes_add_up():
+def test_the_readme_maps_every_file():
+    readme = (ROOT / "README.md").read_text()
+    missing = [file.name for file in ROOT.glob("[a-z]*.py") if f"({file.name})" not in readme]
+    assert missing in ([], ["setup.py"])
+
+
+def test_the_guides_minutes_add_up():
     guide = (ROOT / "docs" / "guide.md").read_text()
-    assert all(f"(../{file.name})" in guide for file in ROOT.glob("[a-z]*.py"))
     minutes = sum(map(int, re.findall(r"^\| (\d+) \|", guide, re.MULTILINE)))
     assert f"{minutes} minutes" in guide
 
@@ -71,16 +78,69 @@ def test_the_guides_episode(monkeypatch):
     assert result.attempted > 20 and not result.failed
 
 
-def test_the_guides_snippets_work_beside_their_one_file(tmp_path):
-    snippets = blocks((ROOT / "docs" / "guide.md").read_text(), "python")
-    assert len(snippets) == 4
-    for snippet in snippets:
-        (name,) = re.findall(r"^from (\w+) import", snippet, re.MULTILINE)
-        (folder := tmp_path / name).mkdir()
-        shutil.copy(ROOT / f"{name}.py", folder)
-        (folder / "use.py").write_text(snippet)
-        printed = subprocess.check_output([sys.executable, "-E", "use.py"], cwd=folder, text=True)
-        assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", snippet)
+def library_snippets(title):
+    sections = (ROOT / "docs" / "library.md").read_text().split("\n## ")
+    (section,) = [section for section in sections if section.startswith(title)]
+    return blocks(section, "python")
+
+
+@pytest.mark.parametrize(
+    "name, folder", [("sandbox", ""), ("reward", "graders"), ("grpo_tcr", ""), ("data", "readers")]
+)
+def test_a_copied_file_works_in_another_project(tmp_path, name, folder):
+    (snippet,) = [one for one in library_snippets("Copying") if f"from {name} import" in one]
+    shutil.copy(ROOT / f"{name}.py", tmp_path)
+    if folder:
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    (tmp_path / "use.py").write_text(snippet)
+    printed = subprocess.check_output([sys.executable, "-E", "use.py"], cwd=tmp_path, text=True)
+    assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", snippet)
+
+
+def run_snippet(title, *replacements):
+    """Run it as in a clone, and return its variables."""
+    (snippet,) = library_snippets(title)
+    for old, new in (("from nanotir.", "from "), *replacements):
+        assert old in snippet
+        snippet = snippet.replace(old, new)
+    variables = {}
+    exec(snippet, variables)
+    return variables
+
+
+@pytest.mark.slow
+def test_the_librarys_pipeline(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_snippet("The whole", ("steps=1", f"steps=1, model={tiny_model!r}, sampler='transformers'"))
+    assert capsys.readouterr().out.endswith("['base', 'sft', 'rl']\n")
+
+
+def test_rollout_in_a_users_loop(tiny_model):
+    names = run_snippet("`rollout`", ("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model))
+    start = type(names["model"]).from_pretrained(tiny_model)
+    assert names["step"] == 1 and not names["model"].lm_head.weight.equal(start.lm_head.weight)
+
+
+@pytest.mark.slow
+def test_the_reward_and_the_sandbox_with_trl(tmp_path, monkeypatch):
+    from trl.chat_template_utils import qwen2_5_chat_template
+
+    monkeypatch.chdir(tmp_path)
+    model = save_tiny_model(tmp_path / "model", template=qwen2_5_chat_template)
+    names = run_snippet("The reward", ("Qwen/Qwen2.5-0.5B-Instruct", model))
+    assert names["trainer"].state.log_history[0]["reward"] == -1  # a random model is never right
+    assert names["code_interpreter"]("12 * 34") == "408\n"
+    boxed = [[{"role": role, "content": "\\boxed{408}"}] for role in ("assistant", "tool")]
+    assert names["reward"](boxed, ["408", "408"]) == [1, -1]
+
+
+@pytest.mark.slow
+def test_the_notebook_gets_the_trainers_gradient():
+    notebook = nbformat.read(ROOT / "docs" / "one_step.ipynb", as_version=4)
+    place = {"metadata": {"path": ROOT / "docs"}}
+    nbclient.NotebookClient(notebook, timeout=900, resources=place).execute()
+    last = [cell for cell in notebook.cells if cell.cell_type == "code"][-1]
+    assert "The two gradients agree." in "".join(output.get("text", "") for output in last.outputs)
 
 
 def apply(diff, folder):
@@ -96,7 +156,8 @@ def test_the_exercises_solutions_pass_their_checks(tmp_path):
     text = (ROOT / "docs" / "exercises.md").read_text()
     for file in ROOT.glob("*.py"):
         shutil.copy(file, tmp_path)
-    shutil.copytree(ROOT / "samples", tmp_path / "samples")
+    for folder in ("samples", "graders", "readers", "templates"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     for diff in blocks(text, "diff"):
         apply(diff, tmp_path)
     (command,) = blocks(text, "sh")

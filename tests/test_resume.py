@@ -67,7 +67,7 @@ def test_five_kills_change_nothing(flags, unbroken, tmp_path):
         lambda: any(run.glob("checkpoint/[0-9]*")),  # in SFT
         lambda: (run / "sft").exists(),
         lambda: steps_logged(run) >= 1,
-        lambda: steps_logged(run) >= 3 and any(run.glob("checkpoint/partial/*.distcp")),
+        lambda: steps_logged(run) >= 3 and any(run.glob("checkpoint/*.partial/*.distcp")),
         lambda: steps_logged(run) >= 5,
     ]
     for index, moment in enumerate(moments):
@@ -76,7 +76,7 @@ def test_five_kills_change_nothing(flags, unbroken, tmp_path):
         time.sleep(0 if in_a_save else rng.uniform(0, 0.15))
         job.ranks[0].kill()
         job.finish(status=-signal.SIGKILL)
-        assert (run / "checkpoint" / "partial").exists() or not in_a_save
+        assert any(run.glob("checkpoint/*.partial")) or not in_a_save
     output = Job("train.py", *flags, cwd=tmp_path).finish()
     assert "Resuming RL after step" in output and "SFT:" not in output and ", base:" not in output
     assert_same_run(run, unbroken)

@@ -3,10 +3,28 @@ from helpers import END, call_text, ids, play, save_tiny_model
 
 from chat import Chat
 from reward import is_correct
+from rollout import Agent, rollout, run_episode
+from sampler import TransformersSampler
 
 ANSWER = "\\boxed{42}" + END
 only_hermes = pytest.mark.parametrize("chat", ["hermes"], indirect=True)
 only_fenced = pytest.mark.parametrize("chat", ["fenced"], indirect=True)
+
+
+def test_the_plain_loop_samples_the_batched_loops_tokens(taught, sandbox):
+    """Every scripted episode below is also played by both loops: see `play`."""
+    model, chat, _ = taught
+    agent = Agent(chat, TransformersSampler(model), sandbox, max_tokens=150, max_calls=2)
+    seen = set()
+    for seed in range(6):
+        plain = run_episode(agent, "Q?", seed=seed, temperature=1.3)
+        batched, *_ = rollout(agent, ["Q?", "R?", "Q?"], seed=seed, temperature=1.3)
+        assert (plain.tokens, plain.mask) == (batched.tokens, batched.mask)
+        assert (plain.calls, plain.reply, plain.stop) == (batched.calls, batched.reply, batched.stop)
+        assert plain.logprobs == pytest.approx(batched.logprobs, abs=1e-4)
+        if plain.calls:
+            seen.add(tuple(plain.tokens))
+    assert len(seen) > 1
 
 
 def test_only_sampled_tokens_are_masked_in(chat, sandbox):
@@ -15,7 +33,7 @@ def test_only_sampled_tokens_are_masked_in(chat, sandbox):
     parts = [chat.prompt("Q?"), ids(chat, call), chat.tool_reply("42"), ids(chat, ANSWER)]
     assert episode.tokens == sum(parts, [])
     assert episode.mask == [i % 2 for i, part in enumerate(parts) for _ in part]
-    assert episode.logprobs == [-own for own in episode.mask]
+    assert episode.logprobs == [-is_model_token for is_model_token in episode.mask]
     assert (episode.stop, episode.reply) == ("answer", "\\boxed{42}")
 
 

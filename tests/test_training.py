@@ -1,6 +1,7 @@
 """SFT and the RL update, on a tiny real model."""
 
 import math
+import random
 from dataclasses import replace
 
 import pytest
@@ -9,15 +10,15 @@ from helpers import END, call_text, ids, plain_logprobs, play, read_jsonl, traje
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import policy as policy_module
-from data import Problem, Trajectory, question_key
+from data import Problem, Trajectory, choose_problems, question_key
 from policy import Policy, pack, padded
 from recipes import Config
 from rollout import Agent, rollout
 from runlog import RunLog
 from sampler import TransformersSampler
-from sft import _schedule, make_examples
-from train import _choose_problems, train_rl
-from update import backward, make_row, recompute_old_logprobs
+from sft import make_examples, sft
+from train import train_rl
+from update import backward, make_row, recompute_old_logprobs, token_logprobs
 
 ANSWER = "\\boxed{42}" + END
 
@@ -65,6 +66,33 @@ def test_the_gradient_is_the_token_mean_however_it_is_cut(policy, episodes, micr
     backward_of(policy, None, episodes, advantages, Config(micro_batch_tokens=micro_batch_tokens))
     torch.testing.assert_close(gradient(policy), expected, atol=1e-5, rtol=0)
     assert expected.abs().max() > 1e-2
+
+
+def test_the_plain_scorer_gives_transformers_own_loss(tiny_model):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    tokens = torch.arange(20).view(2, 10)
+    logprobs = token_logprobs(model, tokens)
+    assert not logprobs[:, 0].any()
+    torch.testing.assert_close(-logprobs[:, 1:].mean(), model(tokens, labels=tokens).loss)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_packed_scorer_equals_the_plain_one(tiny_model, policy, seed):
+    rng, sequences = random.Random(seed), []
+    for _ in range(8):  # from so few ids, they share prefixes and may even repeat
+        length = rng.randint(2, 9)
+        sequences.append((rng.choices([3, 4], k=length), [0, 1, *rng.choices([0, 1], k=length - 2)]))
+    plain_model = AutoModelForCausalLM.from_pretrained(tiny_model).to(policy.model.device)
+
+    for batch in pack(sequences, max_tokens=rng.choice([12, 999])):
+        tokens = padded([tokens for tokens, _ in sequences[batch.span]])
+        plain = token_logprobs(plain_model, tokens, temperature=0.7) * batch.mask
+        packed, _ = policy.score(batch, temperature=0.7)
+        torch.testing.assert_close(packed, plain, atol=1e-4, rtol=0)
+        plain.sum().backward()
+        packed.sum().backward()
+    expected = torch.cat([weight.grad.flatten() for weight in plain_model.parameters()])
+    assert (gradient(policy) - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_the_trained_ids_are_the_sampled_ids_and_tool_tokens_get_no_gradient(chat, sandbox, policy):
@@ -243,12 +271,18 @@ def test_sft_counts_what_it_drops(chat, tiny_model, capsys):
     assert "kept 2 of 7" in printed and printed.count("dropped 1 ") == 5
 
 
-def test_rl_counts_what_it_drops(chat, capsys):
-    problems = [Problem(q, "1") for q in ("A b?", "A  b?", "a b? ", "Held out", "x" * 600)]
-    assert _choose_problems(problems, chat, {question_key("held out")}, Config()) == problems[:1]
-    assert "kept 1 of 5; dropped 2 (repeated); dropped 1 (in an eval" in capsys.readouterr().out
+def test_rl_counts_what_it_drops():
+    problems = [Problem(q, "1") for q in ("A b?", "A  b?", "a $b$? ", "Held out", "x" * 600)]
+    kept, dropped = choose_problems(
+        problems, {question_key("held out")}, is_too_long=lambda one: len(one.question) > 99
+    )
+    assert kept == problems[:1]
+    assert dropped == {"repeated": 2, "in an evaluation set": 1, "over --max-prompt-tokens": 1}
 
 
-def test_sft_schedule():
-    assert [_schedule(step, 20) for step in (0, 1, 2, 11)] == pytest.approx([0.5, 1, 1, 0.5])
-    assert _schedule(0, 1) == 1
+def test_sft_warms_up_and_then_decays(policy, tmp_path, monkeypatch):
+    rates = []
+    monkeypatch.setattr(policy, "step", lambda lr, max_grad_norm: rates.append(lr))
+    cfg = Config(sft_epochs=20, sft_max_steps=None, sft_lr=4.0, save_every=99)
+    sft(policy, [([1, 2], [0, 1])], cfg, tmp_path)
+    assert [rates[step] for step in (0, 1, 2, 11)] == pytest.approx([2, 4, 4, 2])

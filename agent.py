@@ -1,0 +1,80 @@
+"""agent.py: build an `Agent` (its chat format, its sampler and its sandbox) from a `Config`.
+
+    agent = load_agent(cfg, load_chat(cfg))
+
+Every stage that plays episodes starts here.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from chat import Chat
+from data import Problem
+from judge import load_reward_function
+from ranks import RANK, best_device, compute_dtype, own_cores
+from recipes import Config
+from rollout import Agent
+from sampler import Sampler, TransformersSampler, check_model
+from sandbox import Sandbox
+from vllm_sampler import VllmSampler, why_not_vllm
+
+
+def load_chat(cfg: Config, examples: Sequence[dict[str, Any]] = ()) -> Chat:
+    """Load the tokenizer and the prompt format. That is quick, and needs no weights."""
+    load_reward_function(cfg.reward_function)  # a mistake in it should show before any long work
+    check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens)
+    return Chat(cfg.model, examples=examples, **cfg.prompting())
+
+
+def load_agent(cfg: Config, chat: Chat, problems: Iterable[Problem] = ()) -> Agent:
+    """Start the sampler and the sandbox. Pass any `problems` that exceed --max-prompt-tokens."""
+    sampler = _load_sampler(cfg, episode_tokens(cfg, chat, problems))
+    sandbox = Sandbox(own_cores(), cfg.tool_timeout, max_output=cfg.max_tool_output)
+    guards = [name for name, is_on in sandbox.protections().items() if is_on]
+    print("Sandbox guards:", ", ".join(guards) or "none")
+    return Agent(
+        chat,
+        sampler,
+        sandbox,
+        max_tokens=cfg.max_response_tokens,
+        max_calls=cfg.max_calls,
+        deterministic=cfg.deterministic,
+        budget_notice=cfg.budget_notice,
+    )
+
+
+def episode_tokens(cfg: Config, chat: Chat, problems: Iterable[Problem]) -> int:
+    """Return the most tokens that an episode can take, and check that the model can hold them."""
+    longest_prompt = cfg.max_prompt_tokens
+    for problem in problems:  # evaluation leaves out no prompt for its length
+        longest_prompt = max(longest_prompt, len(chat.prompt(problem.question)))
+    tokens = longest_prompt + cfg.max_response_tokens
+    check_model(cfg.model, tokens)
+    return tokens
+
+
+def choose_sampler(cfg: Config) -> str:
+    """Return "vllm" or "transformers", and print which it is."""
+    if cfg.sampler == "transformers":
+        print("Sampler: transformers")
+        return "transformers"
+    obstacle = why_not_vllm(cfg.model)
+    if obstacle and cfg.sampler == "vllm":
+        raise ValueError(f"{obstacle}. Or pass --sampler transformers.")
+    if obstacle:
+        print(f"Sampler: transformers ({obstacle})")
+        return "transformers"
+    print("Sampler: vllm")
+    if cfg.deterministic:
+        print("warning: --deterministic is exact only with --sampler transformers.")
+    return "vllm"
+
+
+def _load_sampler(cfg: Config, max_tokens: int) -> Sampler:
+    dtype = compute_dtype(cfg.dtype)
+    if choose_sampler(cfg) == "vllm":
+        seed = cfg.seed + RANK
+        return VllmSampler(
+            cfg.model, dtype, max_tokens, cfg.sampler_batch, cfg.sampler_memory, seed
+        )
+    return TransformersSampler(cfg.model, dtype, best_device(), cfg.sampler_batch)
