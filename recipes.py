@@ -1,16 +1,27 @@
 """recipes.py: every setting in one `Config`. A recipe is a value of it, and flags override that.
 
-Imports: tyro, which turns the fields below into flags and their docstrings into --help.
+    python train.py --recipe grpo-tcr --size demo --steps 4    # from a shell
+    cfg = get_recipe("grpo-tcr", size="demo", steps=4)         # the same, from Python
+
+tyro turns each field of `Config` into a flag, and the docstring under it into that flag's help. To
+add a setting, add a field.
 """
 
+import ast
 import contextlib
+import difflib
+import inspect
 import json
 import math
+import os
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, make_dataclass, replace
+from itertools import pairwise
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import tyro
 
@@ -19,7 +30,11 @@ _SAMPLES = Path(__file__).resolve().parent / "samples"
 
 @dataclass(frozen=True)
 class Config:
-    """SFT on tool trajectories, then RL. The defaults shown are those of --recipe."""
+    """Every setting of a run: SFT on tool trajectories, then RL. The defaults are the demo's.
+
+    To start from another recipe, call `get_recipe("demyagent-4b")`. The field `recipe` is only a
+    label: `Config(recipe="demyagent-4b")` still holds the demo's settings.
+    """
 
     recipe: str = "demo"
     """The settings to start from: demo, smoke, grpo-tcr, demyagent-4b, grpo-t, grpo-scr,
@@ -189,7 +204,7 @@ class Config:
     """Seconds that a rank waits for the slowest one."""
 
     def prompting(self) -> dict[str, Any]:
-        """The arguments of `Chat` that are in force."""
+        """Return the arguments of `Chat` that these settings ask for."""
         system_prompt = self.system_prompt if self.tool else self.no_tool_prompt
         if self.tool and self.max_calls == 0 and self.budget_notice:  # spent from the start
             system_prompt += "\n\n" + self.budget_notice
@@ -201,13 +216,10 @@ class Config:
         }
 
     def __post_init__(self) -> None:
+        """Refuse settings that cannot work, and say how to mend them."""
         for name, value in asdict(self).items():
             if isinstance(value, int | float) and not isinstance(value, bool):
-                flag = "--" + name.replace("_", "-")
-                _require(math.isfinite(value), f"{flag} is {value}. Pass a finite number.")
-                signed = name == "wrong_reward"
-                _require(value >= 0 or signed, f"{flag} is {value}. It cannot be negative.")
-                _require(value != 0 or name in _MAY_BE_ZERO, f"{flag} is 0. Pass more than 0.")
+                _check_number(name, value)
         _require(
             self.group_size >= 2,
             "GRPO learns by comparing episodes of one problem. Pass --group-size 2 or more.",
@@ -235,22 +247,26 @@ class Config:
             "--max-importance-weight below 1 would shrink every token's loss. Pass 1 or more.",
         )
         _require(self.eval_top_p <= 1, "--eval-top-p is a probability. Pass 1 or less.")
+        highest_bonus = self.tool_bonus_cap if self.tool_bonus else 0
         _require(
-            self.wrong_reward + (self.tool_bonus_cap if self.tool_bonus else 0) < 1,
+            self.wrong_reward + highest_bonus < 1,
             "--wrong-reward plus --tool-bonus-cap pays a wrong answer as well as a right one. "
             "Keep their sum below 1.",
         )
         _require(
             max(self.gamma, self.lam) <= 1, "--gamma and --lam go from 0 to 1. Pass 1 or less."
         )
+        has_token_terms = self.advantage == "ppo" or self.kl_coef > 0
         _require(
-            not self.sequence_ratio or (self.advantage != "ppo" and not self.kl_coef),
+            not (self.sequence_ratio and has_token_terms),
             "PPO's advantages and the KL are per token, so --sequence-ratio cannot use them. Pass "
             "--no-sequence-ratio, or --advantage grpo --kl-coef 0.",
         )
         low, high = self.group_accuracy or (0, 1)
+        accuracies = [right / self.group_size for right in range(self.group_size + 1)]
+        is_reachable = any(low <= accuracy <= high for accuracy in accuracies)
         _require(
-            any(0 <= low <= n / self.group_size <= high <= 1 for n in range(self.group_size + 1)),
+            low >= 0 and high <= 1 and is_reachable,
             f"no group of {self.group_size} can have an accuracy from {low} to {high}. Pass "
             "--group-accuracy two shares, as in 0.01 0.8.",
         )
@@ -262,9 +278,24 @@ _MAY_BE_ZERO = set(
 )
 
 
+def _check_number(name: str, value: float) -> None:
+    """Refuse a number that is not finite or, for most settings, not above 0."""
+    flag = flag_name(name)
+    _require(math.isfinite(value), f"{flag} is {value}. Pass a finite number.")
+    if name != "wrong_reward":
+        _require(value >= 0, f"{flag} is {value}. It cannot be negative.")
+    if name not in _MAY_BE_ZERO:
+        _require(value != 0, f"{flag} is 0. Pass more than 0.")
+
+
 def _require(holds: bool, message: str) -> None:
     if not holds:
         raise ValueError(message)
+
+
+def flag_name(setting: str) -> str:
+    """Return the flag of a setting: group_size gives --group-size."""
+    return "--" + setting.replace("_", "-")
 
 
 _SMOKE: dict[str, Any] = {
@@ -376,6 +407,8 @@ RECIPES = {
     "zerorl": replace(_ZEROTIR, recipe="zerorl", tool=False),
 }
 
+_SIZES = ("demo", "smoke")
+
 # What --size keeps of a recipe.
 _ALGORITHM = (
     "recipe temperature clip_low clip_high dual_clip kl_coef weight_decay max_grad_norm "
@@ -412,33 +445,104 @@ _FREE_ON_RESUME = (
 ).split()
 
 
+def get_recipe(
+    name: str = "demo", size: Literal["demo", "smoke"] | None = None, **settings: Any
+) -> Config:
+    """Return the `Config` that `--recipe NAME --size SIZE` gives, with `settings` as its flags.
+
+        get_recipe("demyagent-4b", size="demo", steps=4, eval_problems=Path("test.jsonl"))
+
+    A path does for a string, and a list or a single string for a tuple. An unknown name, size or
+    setting, or a value that its flag would not take, raises ValueError.
+    """
+    if not isinstance(name, str) or name not in RECIPES:
+        raise ValueError(f"unknown recipe {name!r}. Choose from: {', '.join(RECIPES)}.")
+    recipe = RECIPES[name]
+    if size is not None:
+        if size not in _SIZES:
+            raise ValueError(f"unknown size {size!r}. Choose from: {', '.join(_SIZES)}, or None.")
+        recipe = _scaled_down(recipe, size)
+    changes = {setting: _checked_value(setting, value) for setting, value in settings.items()}
+    return replace(recipe, **changes)
+
+
+def _scaled_down(recipe: Config, size: str) -> Config:
+    """Return the algorithm of `recipe` with the model, data, budgets and rates of `size`."""
+    small = RECIPES[size]
+    changes = {name: getattr(recipe, name) for name in _ALGORITHM}
+    changes["size"] = size
+    if recipe.plain_dialogue:  # it starts from a base model
+        changes.update(_SMALL_BASE)
+        changes["steps"] = min(8, small.steps)  # it has learnt these problems after 8 steps
+    if recipe.overlong_buffer == 0:  # the buffer's length is a budget; having none is a choice
+        changes["overlong_buffer"] = 0
+    return replace(small, **changes)
+
+
+def _checked_value(setting: str, value: Any) -> Any:
+    """Return `value` in the form that the flag of `setting` would give, or refuse it."""
+    types = {field.name: field.type for field in fields(Config)}
+    if setting == "recipe":
+        raise ValueError(f"give the recipe as the first argument: get_recipe({value!r}).")
+    if setting not in types:
+        similar = difflib.get_close_matches(setting, types, n=1)
+        hint = f"Did you mean {similar[0]!r}?" if similar else "The fields of Config list them."
+        raise ValueError(f"unknown setting {setting!r}. {hint}")
+    try:
+        return _convert(value, types[setting])
+    except TypeError:
+        expected = inspect.formatannotation(types[setting])
+        raise ValueError(f"{setting} cannot be {value!r}. It takes {expected}.") from None
+
+
+def _convert(value: Any, expected: Any) -> Any:
+    """Return `value` as the type `expected`. Raise TypeError if it does not fit."""
+    if isinstance(value, os.PathLike) and expected is str:
+        return os.fspath(value)
+
+    # For tuple[str, ...], the kind is tuple and the parts are (str, ...).
+    kind, parts = get_origin(expected), get_args(expected)
+    if kind in (Union, UnionType):
+        for alternative in parts:
+            with contextlib.suppress(TypeError):
+                return _convert(value, alternative)
+        raise TypeError
+    if kind is tuple:
+        return _convert_tuple(value, parts)
+    if kind is Literal and value not in parts:
+        raise TypeError
+    if expected in (int, float):
+        numbers = Integral if expected is int else Real  # these take in numpy's numbers too
+        if isinstance(value, bool) or not isinstance(value, numbers):
+            raise TypeError
+        return expected(value)
+    if expected in (str, bool, NoneType) and not isinstance(value, expected):
+        raise TypeError
+    return value
+
+
+def _convert_tuple(value: Any, item_types: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return a list, a tuple or a single item as a tuple of `item_types`."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if item_types[-1] is Ellipsis:  # any number of items
+        item_types = item_types[:1] * len(items)
+    if len(items) != len(item_types):
+        raise TypeError
+    return tuple(map(_convert, items, item_types))
+
+
 def parse_config(argv: Sequence[str], defaults: dict[str, Any] | None = None) -> Config:
-    """The recipe, at the size asked for, then `defaults`, then the flags."""
-    name, size = _flag_value(argv, "--recipe") or "demo", _flag_value(argv, "--size")
-    _require(name in RECIPES, f"unknown recipe {name!r}. Choose from: {', '.join(RECIPES)}.")
-    config = RECIPES[name]
-    if size in ("demo", "smoke"):
-        kept = {field: getattr(config, field) for field in _ALGORITHM}
-        if config.plain_dialogue:  # it has learnt these problems after 8 steps
-            kept |= _SMALL_BASE | {"steps": min(8, RECIPES[size].steps)}
-        kept |= {} if config.overlong_buffer else {"overlong_buffer": 0}
-        config = replace(RECIPES[size], **kept)
-    start = _Unchecked(**asdict(config) | (defaults or {}))
-    flags = tyro.cli(_Unchecked, args=list(argv), default=start, description=Config.__doc__)
-    return Config(**asdict(flags))
-
-
-def changed_settings(saved: dict[str, Any], cfg: Config, ignore: Collection[str]) -> list[str]:
-    """In words, each setting that keeps `cfg` from resuming the run that `saved` describes."""
-    changed = []
-    # A setting may be newer than the run. And as saved, a tuple is a list.
-    then, new = json.loads(json.dumps([asdict(Config()) | saved, asdict(cfg)]))
-    for name, now in new.items():
-        before = then[name]
-        may_differ = name in (*_FREE_ON_RESUME, *ignore) or (name == "steps" and now > before)
-        if now != before and not may_differ:
-            changed.append(f"--{name.replace('_', '-')} was {before!r}, not {now!r}")
-    return changed
+    """Return the recipe that `argv` names, overridden by `defaults` and then by the other flags."""
+    name = _flag_value(argv, "--recipe") or "demo"
+    size: Any = _flag_value(argv, "--size")
+    if size not in _SIZES:
+        size = None  # tyro, below, reads "None" and refuses any other word
+    settings = asdict(get_recipe(name, size))
+    settings.update(defaults or {})
+    if "--help" in argv or "-h" in argv:
+        _exit_with_help(settings)
+    parsed = tyro.cli(_Unchecked, args=list(argv), default=_Unchecked(**settings))
+    return Config(**asdict(parsed))
 
 
 class _Unchecked(Config):
@@ -449,13 +553,97 @@ class _Unchecked(Config):
 
 
 def _flag_value(argv: Sequence[str], flag: str) -> str | None:
-    words = [part for word in argv for part in word.split("=", 1)]
-    return dict(zip(words, words[1:], strict=False)).get(flag)
+    """Return the last value given as `flag VALUE` or `flag=VALUE`, if there is one."""
+    words = []
+    for argument in argv:
+        words += argument.split("=", 1)
+    value = None
+    for word, next_word in pairwise(words):
+        if word == flag:
+            value = next_word
+    return value
+
+
+# --help shows these flags first.
+_MAIN_FLAGS = (
+    "recipe size model trajectories problems eval_problems steps max_response_tokens out dry_run"
+).split()
+
+# The other flags follow in the order of `Config`. A section starts at each of these fields and runs
+# up to the next, so a new field shows beside its neighbours.
+_HELP_SECTIONS = {
+    "columns": "data",
+    "tool": "episode",
+    "sampler": "sampler",
+    "sft_epochs": "SFT",
+    "steps": "RL rollout",
+    "advantage": "RL update",
+    "weight_decay": "SFT and RL",
+    "reward_function": "reward",
+    "eval_k": "evaluation",
+    "keep_every": "saving and logging",
+}
+
+
+def _exit_with_help(defaults: dict[str, Any]) -> None:
+    """Print every flag with its default, in sections, and exit."""
+    # tyro draws a box for each nested dataclass, so each section becomes one.
+    docstrings = _field_docstrings()
+    sections: dict[str, list[tuple[str, Any]]] = {"main": []}
+    section = "general"
+    for field in fields(Config):
+        section = _HELP_SECTIONS.get(field.name, section)
+        flag = tyro.conf.arg(help=docstrings.get(field.name), default=defaults[field.name])
+        title = "main" if field.name in _MAIN_FLAGS else section
+        sections.setdefault(title, []).append((field.name, Annotated[field.type, flag]))
+    sections["main"].sort(key=lambda entry: _MAIN_FLAGS.index(entry[0]))
+
+    boxes: list[tuple[str, Any]] = []
+    for number, (title, flags) in enumerate(sections.items()):
+        box = make_dataclass("Section", flags, namespace={"__doc__": " "})
+        boxes.append((f"section_{number}", Annotated[box, tyro.conf.arg(name=title)]))
+    tyro.cli(
+        make_dataclass("Help", boxes),
+        args=["--help"],
+        description="SFT on tool trajectories, then RL. The defaults shown are those of --recipe.",
+        config=[tyro.conf.OmitArgPrefixes],
+    )
+
+
+def _field_docstrings() -> dict[str, str]:
+    """Return the string under each field of `Config`. Only the source holds these."""
+    class_body = ast.parse(inspect.getsource(Config)).body[0].body  # type: ignore[attr-defined]
+    docstrings = {}
+    for statement, following in pairwise(class_body):
+        if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
+            words = ast.literal_eval(following.value).split()
+            docstrings[ast.unparse(statement.target)] = " ".join(words)
+    return docstrings
+
+
+def changed_settings(saved: dict[str, Any], cfg: Config, ignore: Collection[str]) -> list[str]:
+    """Describe each setting that keeps `cfg` from resuming the run that `saved` describes."""
+    # A setting may be newer than the run, which then had its default.
+    old_settings = _as_saved(asdict(Config()) | saved)
+    changed = []
+    for name, new in _as_saved(asdict(cfg)).items():
+        old = old_settings[name]
+        if new == old or name in _FREE_ON_RESUME or name in ignore:
+            continue
+        if name == "steps" and new > old:  # a run may be extended
+            continue
+        changed.append(f"{flag_name(name)} was {old!r}, not {new!r}")
+    return changed
+
+
+def _as_saved(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return `settings` as they read back from JSON, where a tuple is a list."""
+    return json.loads(json.dumps(settings))
 
 
 @contextlib.contextmanager
 def exit_on_bad_input() -> Iterator[None]:
-    """Wraps a script's set-up, where an error is the user's to fix: one line, no traceback."""
+    """Exit with one line and no traceback on an error that is the user's to fix, as in set-up."""
     try:
         yield
     except (ValueError, OSError) as error:

@@ -1,0 +1,92 @@
+"""The two ways to a `Config`: `get_recipe`, and the command line with its --help."""
+
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from recipes import RECIPES, Config, flag_name, get_recipe, parse_config
+
+
+def help_sections(capsys, *flags):
+    """Return the text of each section of --help by its title."""
+    with pytest.raises(SystemExit) as stop:
+        parse_config(flags)
+    assert stop.value.code == 0
+    printed = re.sub(r"\x1b\[[\d;]*m|[╭╮╰╯│─]", "", capsys.readouterr().out)  # colours and boxes
+    _usage, *parts = re.split(r"^ (\w[\w ]*) options *$", printed, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def flags_in(section):
+    return re.findall(r"^ {1,2}(--[a-z][a-z-]*)", section, re.MULTILINE)
+
+
+def words_in(section):
+    return " ".join(section.split())
+
+
+def test_help_lists_each_flag_once_with_ten_on_top(capsys):
+    sections = help_sections(capsys, "--help")
+    listed = [flag for section in sections.values() for flag in flags_in(section)]
+    assert sorted(listed) == sorted(flag_name(field.name) for field in fields(Config))
+    title, top = next(iter(sections.items()))
+    assert title == "main" and len(flags_in(top)) == 10
+    assert "--sft-lr" in flags_in(sections["SFT"])
+    assert "--clip-high" in flags_in(sections["RL update"])
+
+
+def test_help_explains_a_flag_and_gives_the_default_of_the_recipe(capsys):
+    sections = help_sections(capsys, "--recipe", "demyagent-4b", "-h")
+    assert "before it is clipped. (default: 0.315)" in words_in(sections["RL update"])
+    assert "10% warm-up" in words_in(sections["SFT"])
+
+
+@pytest.mark.parametrize("size", [None, "demo", "smoke"])
+def test_a_recipe_is_what_the_command_line_gives(size):
+    for name in RECIPES:
+        flags = ["--recipe", name, "--size", str(size), "--seed", "3"]
+        assert get_recipe(name, size, seed=3) == parse_config(flags)
+
+
+def test_a_recipe_is_more_than_a_label():
+    assert get_recipe() == Config()
+    assert get_recipe("demyagent-4b").clip_high == 0.315
+    assert Config(recipe="demyagent-4b").clip_high == Config().clip_high
+
+
+def test_settings_take_the_form_that_their_flags_give():
+    cfg = get_recipe(
+        out=Path("run"),
+        eval_problems=Path("test.jsonl"),
+        trajectories=None,
+        group_accuracy=[0, 0.8],
+        trackers=["wandb"],
+        steps=np.int64(4),
+        temperature=1,
+    )
+    flags = "--out run --eval-problems test.jsonl --trajectories None --group-accuracy 0 0.8"
+    flags += " --trackers wandb --steps 4 --temperature 1"
+    assert repr(cfg) == repr(parse_config(flags.split()))  # repr tells 1 from 1.0
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"name": "grpo"}, "unknown recipe 'grpo'. Choose from: demo"),
+        ({"size": "tiny"}, "unknown size 'tiny'"),
+        ({"recipe": "smoke"}, "first argument"),
+        ({"group_sise": 4}, "Did you mean 'group_size'"),
+        ({"steps": 2.5}, "steps cannot be 2.5"),
+        ({"steps": True}, "steps cannot be True"),
+        ({"tool": "no"}, "tool cannot be 'no'"),
+        ({"advantage": "dpo"}, "advantage cannot be 'dpo'"),
+        ({"group_accuracy": 0.5}, "group_accuracy cannot be 0.5"),
+        ({"group_size": 1}, "--group-size 2 or more"),
+    ],
+)
+def test_what_the_command_line_refuses_is_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        get_recipe(**arguments)
