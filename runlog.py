@@ -9,8 +9,6 @@
     report.html     all that as a page, by report.py
 
 Every rank reads the folder, and only rank 0 writes to it.
-
-Imports: diagnose, ranks and recipes; accelerate for trackers; tqdm, to print above a progress bar.
 """
 
 import fcntl
@@ -24,7 +22,7 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -35,7 +33,8 @@ from tqdm import tqdm
 
 from diagnose import diagnose
 from ranks import RANK, RANKS, gather
-from recipes import Config, changed_settings
+from readers.stored import read_json_lines, write_atomically, write_json_lines
+from recipes import Config, changed_settings, flag_name
 
 _FORMAT_VERSION = 1
 _PACKAGES = ("torch", "transformers", "accelerate", "math-verify")
@@ -51,24 +50,28 @@ _STEP_LINE = (
 
 
 class RunLog:
-    """Checks `out` when made, and writes nothing until `start`. Without `out`, picks a new name.
+    """Reads and writes the run folder `out`, or a new one under runs/ that is called after `name`.
 
-    `out` must be empty, or hold a run of the same `script`, which is then resumed.
+    `out` must be empty, or hold a run of the same `script`, which is then resumed. Nothing is
+    written until `start`.
     """
 
     def __init__(self, out: str | None, name: str, script: str | None = None) -> None:
-        self.folder = gather(Path(out).expanduser() if out else _new_folder_name(name))[0]
-        self._script, self._saved = script, _read_json(self.folder / "config.json")
-        self._data: dict[str, str] = {}
-        self._trackers: list[Any] = []
+        folder = Path(out).expanduser() if out else _new_folder_name(name)
+        self.folder = gather(folder)[0]  # a new name holds the time, so all ranks take rank 0's
+        self._script = script
+        self._saved = _read_json(self.folder / "config.json")  # empty, unless we are resuming
         self._settings: dict[str, Any] = {}
-        self._diagnosed: set[str] = set()
+        self._digests: dict[str, str] = {}  # of the rows that each file setting was read into
+        self._trackers: list[Any] = []
+        self._printed_findings: set[str] = set()
         self._lock: int | None = None
+
         if self._saved.get("format_version", 0) > _FORMAT_VERSION:
             raise ValueError(f"a newer nanotir wrote {self.folder}. Upgrade, or pass a new --out.")
         if script and self._saved.get("script") == script:
             self._take_lock()
-        elif self.folder.is_file() or {p.suffix for p in self.folder.glob("*")} - {".partial"}:
+        elif _is_in_use(self.folder):
             raise FileExistsError(
                 f"{self.folder} is in use, and a run is never overwritten. Pass a new --out."
             )
@@ -78,19 +81,22 @@ class RunLog:
         for tracker in cfg.trackers:
             if find_spec(tracker) is None:
                 raise ValueError(f"--trackers {tracker} needs its package: pip install {tracker}")
-        # A file counts by its rows, so it may move but not change.
-        self._data = {name: digest(rows) for name, rows in data.items()}
+        self._digests = {setting: digest(rows) for setting, rows in data.items()}
         if not self._saved:
             return
-        changed = changed_settings(self._saved, cfg, ignore=self._data)
-        other_rows = [name for name in self._data if self._data[name] != self._saved["data"][name]]
-        changed += [f"--{name.replace('_', '-')} held other rows" for name in other_rows]
+
+        # A file counts by its rows and not by its path, so it may move but not change.
+        changed = changed_settings(self._saved, cfg, ignore=self._digests)
+        for setting, new_digest in self._digests.items():
+            if new_digest != self._saved["data"][setting]:
+                changed.append(f"{flag_name(setting)} held other rows")
         if changed:
             raise ValueError(
                 f"cannot resume {self.folder}: {'; '.join(changed)}. "
                 "Use the run's own settings (see its config.json), or pass a new --out."
             )
-        if self._is_extended(cfg) and not any(self.folder.glob("checkpoint/[0-9]*")):
+        has_checkpoint = any(self.folder.glob("checkpoint/[0-9]*"))
+        if self._is_extended(cfg) and not has_checkpoint:
             raise ValueError(
                 f"{self.folder} has lost its checkpoint, so it cannot go on. Start a new run from "
                 f"it: --model {self.folder / 'model'} --trajectories None, with a new --out."
@@ -98,60 +104,75 @@ class RunLog:
 
     def start(self, cfg: Config) -> None:
         """Create the folder, or take it up again, and record the settings."""
-        gather(None)  # every rank has checked the folder as it was
+        gather(None)  # wait until every rank has checked the folder as it was
         self._settings = asdict(cfg)
         if RANK == 0:
             (self.folder / "episodes").mkdir(parents=True, exist_ok=True)
             self._take_lock()
             if self._is_extended(cfg):
-                self._keep_the_end(self._saved["steps"])
-            versions = {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES}
-            config = {"format_version": _FORMAT_VERSION, "versions": versions, "data": self._data}
-            config |= {"script": self._script, "id": self._saved.get("id", uuid.uuid4().hex)}
-            self._replace("config.json", json.dumps(config | asdict(cfg), indent=2))
+                self._keep_old_end(self._saved["steps"])
+            run_id = self._saved.get("id", uuid.uuid4().hex)
+            config = {
+                "format_version": _FORMAT_VERSION,
+                "versions": _versions(),
+                "data": self._digests,
+                "script": self._script,
+                "id": run_id,
+                **self._settings,
+            }
+            _write_json(self.folder / "config.json", config)
             if cfg.trackers:
-                self._trackers = _start_trackers(cfg, self.folder, str(config["id"]))
-        gather(None)
+                self._trackers = _start_trackers(cfg, self.folder, str(run_id))
+        gather(None)  # wait until the folder is ready
 
     def resume_command(self) -> str:
-        launch = ["--multi_gpu"] * (RANKS > 1) + ["--num_processes", str(RANKS)]
-        has_out = any(word.partition("=")[0] == "--out" for word in sys.argv)
-        out = [] if has_out else ["--out", str(self.folder)]
-        return shlex.join(["accelerate", "launch", *launch, *sys.argv, *out])
+        """Return the shell command that resumes this run."""
+        command = ["accelerate", "launch"]
+        if RANKS > 1:
+            command.append("--multi_gpu")
+        command += ["--num_processes", str(RANKS), *sys.argv]
+        has_out = any(word == "--out" or word.startswith("--out=") for word in sys.argv)
+        if not has_out:
+            command += ["--out", str(self.folder)]
+        return shlex.join(command)
 
     def rewind(self, step: int) -> None:
         """Forget the lines after `step`: a killed run does those steps again."""
-        for name in ("metrics.jsonl", "evals.jsonl"):
-            if RANK == 0 and (self.folder / name).exists():
-                kept = [line for line in _read_lines(self.folder / name) if line["step"] <= step]
-                self._replace(name, "".join(json.dumps(line) + "\n" for line in kept))
+        for file in (self.folder / "metrics.jsonl", self.folder / "evals.jsonl"):
+            if RANK == 0 and file.exists():
+                kept = [line for line in read_json_lines(file) if line["step"] <= step]
+                write_json_lines(file, kept)
 
     def write_step(self, metrics: dict[str, Any]) -> None:
-        self._append("metrics.jsonl", metrics, "rl")
-        tqdm.write(
-            _STEP_LINE.format(**{n: math.nan if v is None else v for n, v in metrics.items()})
-        )
-        steps = _read_lines(self.folder / "metrics.jsonl") if RANK == 0 else []
-        for sign, finding in diagnose(steps, self._settings).items():
-            if sign not in self._diagnosed:
-                self._diagnosed.add(sign)
-                tqdm.write(f"diagnosis: {sign}. {finding}")
+        """Save and print the metrics of an RL step, and print what `diagnose` newly finds."""
+        self._append("metrics.jsonl", metrics, tracker_section="rl")
+        # A step that trained on nothing has None for some metrics, which no number format takes.
+        numbers = {name: math.nan if value is None else value for name, value in metrics.items()}
+        tqdm.write(_STEP_LINE.format(**numbers))  # unlike print, this goes above a progress bar
+        if RANK == 0:
+            self._print_new_findings()
 
     def write_step_eval(self, step: int, scores: dict[str, Any]) -> None:
-        self._append("evals.jsonl", {"step": step} | scores, "eval")
+        """Save the held-out scores after an RL step."""
+        self._append("evals.jsonl", {"step": step, **scores}, tracker_section="eval")
 
     def read_eval(self) -> dict[str, Any]:
+        """Return the held-out scores of the stages that are done."""
         return _read_json(self.folder / "eval.json")
 
     def write_eval(self, scores: dict[str, Any]) -> None:
-        self._replace("eval.json", json.dumps(scores, indent=2))
+        """Replace the held-out scores of all stages."""
+        if RANK == 0:
+            _write_json(self.folder / "eval.json", scores)
 
     def read_episodes(self, name: str) -> list[dict[str, Any]]:
-        return _read_lines(self.folder / "episodes" / f"{name}.jsonl")
+        """Return the records that were saved under `name`, if any."""
+        return read_json_lines(self.folder / "episodes" / f"{name}.jsonl")
 
     def write_episodes(self, name: str, records: Iterable[dict[str, Any]]) -> None:
+        """Save records, as `episode_record` makes them, under `name`."""
         if RANK == 0:
-            self._replace(f"episodes/{name}.jsonl", "".join(json.dumps(r) + "\n" for r in records))
+            write_json_lines(self.folder / "episodes" / f"{name}.jsonl", records)
 
     def __enter__(self) -> "RunLog":
         return self
@@ -163,91 +184,134 @@ class RunLog:
             os.close(self._lock)
 
     def _is_extended(self, cfg: Config) -> bool:
-        return cfg.steps > self._saved.get("steps", cfg.steps) and (self.folder / "model").exists()
+        """Say whether the folder holds a finished run, and `cfg` asks for more steps."""
+        has_more_steps = cfg.steps > self._saved.get("steps", cfg.steps)
+        return has_more_steps and (self.folder / "model").exists()
 
-    def _keep_the_end(self, step: int) -> None:
-        """A finished run gets more steps: what was its end becomes a point on the way."""
-        scores, episodes = self.read_eval(), self.folder / "episodes"
+    def _keep_old_end(self, step: int) -> None:
+        """File the final scores, episodes and model of an extended run under their `step`."""
+        scores = self.read_eval()
         if "rl" in scores:
-            evals = self.folder / "evals.jsonl"
-            if not evals.exists() or f'{{"step": {step},' not in evals.read_text():
-                self.write_step_eval(step, scores["rl"])
-            self.write_eval({stage: own for stage, own in scores.items() if stage != "rl"})
+            final_scores = scores.pop("rl")
+            evals = read_json_lines(self.folder / "evals.jsonl")
+            if not any(line["step"] == step for line in evals):
+                evals.append({"step": step, **final_scores})
+                write_json_lines(self.folder / "evals.jsonl", evals)
+            self.write_eval(scores)
+            episodes = self.folder / "episodes"
             (episodes / "eval-rl.jsonl").replace(episodes / f"eval-step-{step:04d}.jsonl")
-        kept = self.folder / f"step-{step}"
-        if kept.exists():  # --keep-every has saved the same weights
-            shutil.rmtree(kept)
-        (self.folder / "model").rename(kept)
+
+        kept_model = self.folder / f"step-{step}"
+        if kept_model.exists():  # --keep-every has saved the same weights
+            shutil.rmtree(kept_model)
+        (self.folder / "model").rename(kept_model)
 
     def _take_lock(self) -> None:
+        """Keep other runs out of the folder, until `__exit__` or the end of this process."""
         if RANK > 0 or self._lock is not None:
             return
         self._lock = os.open(self.folder, os.O_RDONLY)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # lasts as long as the process
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FileExistsError(f"a run is going on in {self.folder}. Stop it first.") from None
         except OSError:
             pass  # some network file systems have no locks
 
-    def _append(self, name: str, line: dict[str, Any], section: str) -> None:
+    def _append(self, name: str, line: dict[str, Any], tracker_section: str) -> None:
+        """Add a line to the file `name`, and send its floats to the trackers."""
         if RANK == 0:
             with open(self.folder / name, "a") as file:
                 file.write(json.dumps(line) + "\n")
-        numbers = {f"{section}/{key}": v for key, v in line.items() if isinstance(v, float)}
+        numbers = {}
+        for metric, value in line.items():
+            if isinstance(value, float):
+                numbers[f"{tracker_section}/{metric}"] = value
         for tracker in self._trackers:
             tracker.log(numbers, step=line["step"])
 
-    def _replace(self, name: str, text: str) -> None:
-        if RANK == 0:
-            unfinished = self.folder / f"{name}.partial"
-            unfinished.write_text(text)
-            unfinished.replace(self.folder / name)
+    def _print_new_findings(self) -> None:
+        steps = read_json_lines(self.folder / "metrics.jsonl")
+        for name, finding in diagnose(steps, self._settings).items():
+            if name not in self._printed_findings:
+                self._printed_findings.add(name)
+                tqdm.write(f"diagnosis: {name}. {finding}")
+
+
+def _new_folder_name(name: str) -> Path:
+    """Return runs/NAME-DATE-TIME. If that is taken, wait for the next second."""
+    while True:
+        folder = Path("runs", time.strftime(f"{name}-%Y%m%d-%H%M%S"))
+        if not folder.exists():
+            return folder
+        time.sleep(0.2)
+
+
+def _is_in_use(folder: Path) -> bool:
+    """Say whether anything is at `folder`, besides the half-written files that a kill leaves."""
+    if folder.is_file():
+        return True
+    return any(entry.suffix != ".partial" for entry in folder.glob("*"))
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        versions[package] = version(package)
+    return versions
 
 
 def _start_trackers(cfg: Config, folder: Path, run_id: str) -> list[Any]:
     from accelerate import Accelerator  # slow to import, and most runs have no tracker
 
+    wandb_options = {
+        "name": folder.name,
+        "id": run_id,  # a resumed run has the same id, so its curves go on
+        "resume": "allow",
+        "dir": folder,
+        "config": asdict(cfg),
+    }
     accelerator = Accelerator(log_with=list(cfg.trackers), project_dir=str(folder))
-    wandb = {"name": folder.name, "id": run_id, "resume": "allow", "dir": folder}
-    accelerator.init_trackers("nanotir", init_kwargs={"wandb": wandb | {"config": asdict(cfg)}})
+    accelerator.init_trackers("nanotir", init_kwargs={"wandb": wandb_options})
     return accelerator.trackers
 
 
 def _read_json(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        return {}
     try:
-        return json.loads(file.read_text()) if file.is_file() else {}
+        return json.loads(file.read_text())
     except ValueError as error:
         raise ValueError(f"{file} is damaged ({error}). Mend it, or pass a new --out.") from None
 
 
-def _read_lines(file: Path) -> list[dict[str, Any]]:
-    lines = file.read_text().split("\n")[:-1] if file.exists() else []  # the last may be torn
-    return list(map(json.loads, lines))
+def _write_json(file: Path, value: dict[str, Any]) -> None:
+    with write_atomically(file) as unfinished:
+        unfinished.write_text(json.dumps(value, indent=2))
 
 
 def digest(rows: Iterable[Any] | None) -> str:
+    """Return a short hash of the rows, by which a resumed run knows its data again."""
+    # Every field of a row counts, so a new field would keep all older runs from resuming.
     hashed = hashlib.sha256()
     for row in rows or ():
         hashed.update(json.dumps(row, default=vars).encode())
     return hashed.hexdigest()[:16]
 
 
-def _new_folder_name(name: str) -> Path:
-    while (folder := Path("runs", time.strftime(f"{name}-%Y%m%d-%H%M%S"))).exists():
-        time.sleep(0.2)
-    return folder
-
-
 def episode_settings(model: str) -> dict[str, Any]:
-    """If `model` is in a run folder, the settings that shaped that run's episodes."""
+    """Return the settings that shaped a run's episodes, if `model` lies in that run's folder."""
     config = Path(model).resolve().parent / "config.json"
-    saved = json.loads(config.read_text()) if Path(model).is_dir() and config.is_file() else {}
-    return {n: saved[n] for n in _EPISODE_SETTINGS if n in saved and "recipe" in saved}
+    if not Path(model).is_dir() or not config.is_file():
+        return {}
+    saved = json.loads(config.read_text())
+    if "recipe" not in saved:  # some other program wrote this config.json
+        return {}
+    return {name: saved[name] for name in _EPISODE_SETTINGS if name in saved}
 
 
 def episode_record(chat: Any, problem: Any, episode: Any, verdict: Any) -> dict[str, Any]:
-    """An `Episode` of a `Problem` as plain data: text to read first, then tokens to inspect."""
+    """Return an `Episode` of a `Problem` as plain data: text to read, then tokens to inspect."""
     return {
         "question": problem.question,
         "answer": problem.answer,
@@ -262,24 +326,37 @@ def episode_record(chat: Any, problem: Any, episode: Any, verdict: Any) -> dict[
 
 
 def results_table(rows: dict[str, dict[str, Any]]) -> str:
-    """A line for each named set of scores, as `evaluate` returns them."""
-    k, width = next(iter(rows.values()))["k"], max(map(len, rows))
-    shown = ("avg", "pass", "maj") if k > 1 else ("avg",)  # with one try, the three are the same
-    header = "".join(f"{f'{name}@{k}':>9}" for name in shown)
-    lines = [f"{'':{width}}{header}   95% interval  problems  calls  calls ok  tokens/turn"]
+    """Return a table with a line for each named set of scores, as `evaluate` returns them."""
+    first_row = next(iter(rows.values()))
+    k = first_row["k"]
+    scores = ("avg", "pass", "maj") if k > 1 else ("avg",)  # with one try, the three are the same
+    name_width = max(len(name) for name in rows)
+
+    header = " " * name_width
+    for score in scores:
+        header += f"{score}@{k}".rjust(9)
+    lines = [header + "   95% interval  problems  calls  calls ok  tokens/turn"]
     for name, row in rows.items():
-        scores = "".join(f"{row[score]:9.1%}" for score in shown)
+        line = name.ljust(name_width)
+        for score in scores:
+            line += f"{row[score]:9.1%}"
         low, high = row["interval"]
-        lines.append(
-            f"{name:{width}}{scores}{f'{low:.1%} - {high:.1%}':>15}{row['problems']:10d}"
-            f"{row['tool_calls']:7.2f}{row['tool_success']:10.0%}{row['tokens_per_turn']:13.0f}"
-        )
+        line += f"{low:.1%} - {high:.1%}".rjust(15)
+        line += f"{row['problems']:10d}"
+        line += f"{row['tool_calls']:7.2f}"
+        line += f"{row['tool_success']:10.0%}"
+        line += f"{row['tokens_per_turn']:13.0f}"
+        lines.append(line)
     return "\n".join(lines)
 
 
 def selection_summary(what: str, kept: int, dropped: dict[str, int]) -> str:
-    reasons = "".join(f"; dropped {count} ({reason})" for reason, count in dropped.items())
-    return f"{what}: kept {kept} of {kept + sum(dropped.values())}{reasons}"
+    """Return a line that counts the rows kept, and those dropped for each reason."""
+    total = kept + sum(dropped.values())
+    summary = f"{what}: kept {kept} of {total}"
+    for reason, count in dropped.items():
+        summary += f"; dropped {count} ({reason})"
+    return summary
 
 
 def report_selection(what: str, kept: int, dropped: dict[str, int]) -> None:
@@ -288,3 +365,30 @@ def report_selection(what: str, kept: int, dropped: dict[str, int]) -> None:
     if kept == 0:
         raise ValueError(f"{summary}. Fix that, or give another file.")
     print(summary)
+
+
+def report_examples(
+    trajectories: Sequence[Any],  # every `Trajectory` that was loaded
+    examples: Sequence[tuple[list[int], list[int]]],  # the tokens and mask of those kept
+    dropped: dict[str, int],
+    cfg: Config,
+) -> None:
+    """Say how many trajectories SFT uses, and warn if they would prepare the model badly for RL."""
+    report_selection(f"Trajectories in {cfg.trajectories}", len(examples), dropped)
+    if cfg.tool and not any(_has_call(trajectory) for trajectory in trajectories):
+        print("warning: none of them has a call that we know, so SFT will not teach the tool.")
+
+    too_long = 0
+    for _tokens, mask in examples:
+        prompt_length = mask.index(1)
+        if len(mask) - prompt_length > cfg.max_response_tokens:
+            too_long += 1
+    if too_long > len(examples) / 10:
+        print(
+            f"warning: {too_long} of them are longer than an episode may be, so a model that "
+            f"imitates them gets cut off. Raise --max-response-tokens ({cfg.max_response_tokens})."
+        )
+
+
+def _has_call(trajectory: Any) -> bool:
+    return any(message["role"] == "tool" for message in trajectory.messages)
