@@ -2,10 +2,9 @@
 
     python report.py RUN [RUN ...] [--steps N ...] [--out FILE.html]
 
-A run may still be going on. The page has no script and loads nothing, and all that comes from a
-run goes through `escape`: a model that writes HTML must not get to run it in your browser.
-
-Imports: diagnose.py; matplotlib to draw.
+This file reads the runs, which may still be going on, and templates/report.html.jinja lays them
+out. The page has no script and loads nothing. The template escapes all that comes from a run,
+because a model that writes HTML must not get to run it in your browser.
 """
 
 import argparse
@@ -17,15 +16,19 @@ import sys
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
-from itertools import groupby, islice
+from itertools import cycle, groupby
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from diagnose import diagnose
+from readers.stored import read_json_lines, write_atomically
+from recipes import flag_name
 
-_Line = dict[str, Any]
+_Line = dict[str, Any]  # a line of a JSON Lines file
 
+_TEMPLATE = Path(__file__).resolve().parent / "templates" / "report.html.jinja"
 _CURVES = {
     "reward": "Reward",
     "accuracy": "Accuracy",
@@ -37,198 +40,207 @@ _CURVES = {
     "logprob_gap": "Sampler against trainer",
 }
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #000000 #888888".split()
-_GROUPS_SHOWN = 8
-_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>nanotir report</title>
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1200px; margin: auto; padding: 12px;
-  color: #1a1a1a; background: white; overflow-wrap: anywhere }
-.curves { display: grid; grid-template-columns: repeat(auto-fill, minmax(270px, 1fr)) }
-img { width: 100% }
-.wide { overflow-x: auto; font-size: 13px }
-th, td { padding: 2px 7px 2px 0; text-align: left; white-space: nowrap }
-details { margin: 4px 0; padding-left: 8px; border-left: 3px solid #ddd }
-summary { cursor: pointer }
-pre { white-space: pre-wrap; font-size: 13px }
-.trained { background: #d7f0dc }
-.masked { background: #eee; color: #555; font-style: italic }
-.finding { background: #fff3d6; padding: 6px 10px }
-</style>"""
+_GROUPS_SHOWN = 8  # of each step
+_QUESTION_SHOWN = 200  # characters
+
+
+@dataclass(frozen=True)
+class _Finding:
+    """Something that `diagnose` found, and the first and last step at which it held."""
+
+    first_step: int
+    last_step: int
+    text: str  # as of the last step
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The saved episodes of one problem in one step."""
+
+    question: str
+    answer: str | None
+    right: int  # how many episodes are right
+    columns: list[str]  # the numbers to list for each episode
+    episodes: list[_Line]
 
 
 @dataclass(frozen=True)
 class _Run:
-    folder: Path
+    """All that the page shows of one run."""
+
     name: str
     colour: str
-    settings: _Line
-    steps: list[_Line]
+    settings: dict[str, Any]  # config.json
+    steps: list[_Line]  # metrics.jsonl
+    evals: list[_Line]  # evals.jsonl
+    scores: list[str]  # held out: of the base model, after SFT and after RL
+    findings: dict[str, _Finding]  # by name
+    groups: dict[int, list[_Group]]  # by step
 
 
 def write_report(
     folders: Sequence[Path], out: Path | None = None, steps: Sequence[int] = ()
 ) -> Path:
-    """Shows the episodes of `steps`; by default, of each run's first and last."""
-    folders = list(dict.fromkeys(folder.resolve() for folder in folders))
-    root = os.path.commonpath([folder.parent for folder in folders])
-    runs = [
-        _read_run(folder, root, _COLOURS[n % len(_COLOURS)]) for n, folder in enumerate(folders)
-    ]
-    curves = "".join(_chart(runs, *curve) for curve in _CURVES.items())
-    page = [
-        _HEAD,
-        "<h1>nanotir report</h1>",
-        _overview(runs),
-        f'<div class="curves">{curves}</div>',
-    ]
-    page += ["<h2>Diagnosis</h2>", *map(_diagnosis, runs), "<h2>Episodes</h2>"]
-    page += ['<p><span class="trained">Trained on</span>: the model wrote it. ']
-    page += ['<span class="masked">Masked</span>: the prompt, tool output and template.</p>']
-    page += [_episodes(run, steps) for run in runs]
+    """Write one page for the runs in `folders`, and return its path.
 
-    out = out or folders[0] / ("report.html" if len(folders) == 1 else "compared.html")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text("\n".join(page), encoding="utf-8", errors="replace")
+    It shows the episodes of `steps`; by default, those of each run's first and last step.
+    """
+    folders = list(dict.fromkeys(folder.resolve() for folder in folders))  # each once, in order
+    root = os.path.commonpath([folder.parent for folder in folders])
+    runs = []
+    for folder, colour in zip(folders, cycle(_COLOURS)):
+        name = str(folder.relative_to(root))
+        runs.append(_read_run(folder, name, colour, shown_steps=steps))
+    page = _render(runs)
+
+    if out is None:
+        out = folders[0] / ("report.html" if len(folders) == 1 else "compared.html")
+    with write_atomically(out) as unfinished:
+        unfinished.write_text(page, encoding="utf-8", errors="replace")
     return out
 
 
-def _read_run(folder: Path, root: str, colour: str) -> _Run:
-    settings = _read(folder / "config.json")
-    if not settings or settings[0].get("script") != "train":
+def _render(runs: list[_Run]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATE.parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,  # a missing value is an error, not a blank
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["signed"] = "{:+.2f}".format
+    template = environment.get_template(_TEMPLATE.name)
+    charts = {title: _chart(runs, metric, title) for metric, title in _CURVES.items()}
+    return template.render(runs=runs, charts=charts, differing_flags=_differing_flags)
+
+
+def _read_run(folder: Path, name: str, colour: str, shown_steps: Sequence[int]) -> _Run:
+    settings = _read_json(folder / "config.json")
+    if settings.get("script") != "train":
         raise ValueError(f"{folder} is not a run of train.py. Pass the folder that --out named.")
-    name = str(folder.relative_to(root))
-    return _Run(folder, name, colour, settings[0], _read(folder / "metrics.jsonl"))
+    steps = read_json_lines(folder / "metrics.jsonl")
+    scores = _read_json(folder / "eval.json")
+    if steps and not shown_steps:
+        shown_steps = [int(steps[0]["step"]), int(steps[-1]["step"])]
+    return _Run(
+        name=name,
+        colour=colour,
+        settings=settings,
+        steps=steps,
+        evals=read_json_lines(folder / "evals.jsonl"),
+        scores=[_format_score(scores.get(stage)) for stage in ("base", "sft", "rl")],
+        findings=_findings(steps, settings),
+        groups={step: _read_groups(folder, step) for step in sorted(set(shown_steps))},
+    )
 
 
-def _read(file: Path) -> list[_Line]:
-    """The object in a .json file, or those in a .jsonl file, whose last line may be under way."""
+def _read_json(file: Path) -> dict[str, Any]:
+    """Return the object in a .json file. A missing or empty file gives an empty one."""
     if not file.is_file():
-        return []
+        return {}
     text = file.read_text(encoding="utf-8", errors="replace")
-    lines, rows = text.split("\n") if file.suffix == ".jsonl" else [text, ""], list[_Line]()
-    for number, line in enumerate(lines, 1):
-        try:
-            rows += [json.loads(line)] if line.strip() else []
-        except ValueError:
-            if number < len(lines):
-                raise ValueError(f"{file} is damaged from line {number} on. Mend it.") from None
-    return rows
+    try:
+        return json.loads(text) if text.strip() else {}
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{file} is damaged from line {error.lineno} on. Mend it.") from None
 
 
-def _overview(runs: list[_Run]) -> str:
-    """Each run's held-out scores, and the settings in which it differs from the first."""
-    rows, differences = [], []
-    for run in runs:
-        scores = (_read(run.folder / "eval.json") or [{}])[0]
-        cells = [_name(run), f"{len(run.steps)} of {escape(str(run.settings['steps']))}"]
-        rows.append(cells + [_score(scores.get(stage)) for stage in ("base", "sft", "rl")])
-        flags = [
-            f"--{name.replace('_', '-')} {value}"
-            for name, value in run.settings.items()
-            if value != runs[0].settings.get(name) and name not in ("id", "out", "data", "versions")
-        ]
-        if flags:
-            differences.append(f"<p>{_name(run)}: <code>{escape(' '.join(flags))}</code></p>")
-    header = ["Run", "Steps", "Held out: base", "after SFT", "after RL"]
-    return _table(header, rows) + "".join(differences)
+def _format_score(scores: dict[str, Any] | None) -> str:
+    """Return a stage's accuracy with its 95% interval, or nothing if it was not evaluated."""
+    if not scores:
+        return ""
+    low, high = scores["interval"]
+    return f"{scores['avg']:.0%} ({low:.0%} to {high:.0%})"
 
 
-def _score(scores: _Line | None) -> str:
-    return "{:.0%} ({:.0%} to {:.0%})".format(scores["avg"], *scores["interval"]) if scores else ""
+def _differing_flags(run: _Run, first_run: _Run) -> str:
+    """Return the settings in which `run` differs from `first_run`, written as flags."""
+    flags = []
+    for name, value in run.settings.items():
+        is_bookkeeping = name in ("id", "out", "data", "versions")
+        if value != first_run.settings.get(name) and not is_bookkeeping:
+            flags.append(f"{flag_name(name)} {value}")
+    return " ".join(flags)
+
+
+def _findings(steps: list[_Line], settings: dict[str, Any]) -> dict[str, _Finding]:
+    """Diagnose the run as it stood after each of its steps."""
+    findings: dict[str, _Finding] = {}
+    for count, line in enumerate(steps, 1):
+        for name, text in diagnose(steps[:count], settings).items():
+            first_step = findings[name].first_step if name in findings else line["step"]
+            findings[name] = _Finding(first_step=first_step, last_step=line["step"], text=text)
+    return findings
+
+
+def _read_groups(folder: Path, step: int) -> list[_Group]:
+    """Return the first few groups of episodes that were saved at `step`."""
+    records = read_json_lines(folder / "episodes" / f"step-{step:04d}.jsonl")
+    groups = []
+    for _, episodes in groupby(records, key=lambda record: record["group"]):
+        groups.append(_make_group(list(episodes)))
+        if len(groups) == _GROUPS_SHOWN:
+            break
+    return groups
+
+
+def _make_group(episodes: list[_Line]) -> _Group:
+    first = episodes[0]
+    question = first["question"]
+    if len(question) >= _QUESTION_SHOWN:
+        question = question[:_QUESTION_SHOWN] + "…"
+    reward_terms = [name for name in first if name.endswith("_reward")]
+    return _Group(
+        question=question,
+        answer=first["answer"],
+        right=sum(episode["correct"] for episode in episodes),
+        columns=["advantage", "reward", *reward_terms],
+        episodes=episodes,
+    )
 
 
 def _chart(runs: list[_Run], metric: str, title: str) -> str:
+    """Draw `metric` over the steps of all runs, and return the picture as SVG in base64."""
     from matplotlib.figure import Figure  # slow to import, and train.py needs it only at its end
 
     figure = Figure(figsize=(3.6, 2.4))
     axes = figure.add_axes((0.17, 0.19, 0.8, 0.68), title=title, xlabel="step")
     for run in runs:
-        values = [curve_value(step, metric) for step in run.steps]
-        style = ".-" if len(values) < 50 else "-"
-        axes.plot([step["step"] for step in run.steps], values, style, color=run.colour)
-        if metric == "accuracy" and (evals := _read(run.folder / "evals.jsonl")):
-            axes.plot([e["step"] for e in evals], [e["avg"] for e in evals], "D", color=run.colour)
+        step_numbers = [line["step"] for line in run.steps]
+        values = [curve_value(line, metric) for line in run.steps]
+        style = ".-" if len(values) < 50 else "-"  # more dots than that would hide the line
+        axes.plot(step_numbers, values, style, color=run.colour)
+        if metric == "accuracy" and run.evals:
+            eval_steps = [line["step"] for line in run.evals]
+            held_out_accuracies = [line["avg"] for line in run.evals]
+            axes.plot(eval_steps, held_out_accuracies, "D", color=run.colour)
             axes.set_title("Accuracy; ◆ held out")
     axes.locator_params("x", integer=True, nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(svg := io.BytesIO(), format="svg")
-    return (
-        f'<img alt="{title}" src="data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}">'
-    )
+
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg")
+    return b64encode(svg.getvalue()).decode()
 
 
 def curve_value(step: _Line, metric: str) -> float:
-    """NaN leaves a gap in the curve, where there was nothing to average."""
-    no_calls = metric == "tool_success" and not step["tool_calls"]
-    return math.nan if step[metric] is None or no_calls else step[metric]
-
-
-def _diagnosis(run: _Run) -> str:
-    latest: dict[str, tuple[int, int, str]] = {}  # sign -> first step, last step, last finding
-    for count, step in enumerate(run.steps, 1):
-        for sign, finding in diagnose(run.steps[:count], run.settings).items():
-            latest[sign] = latest.get(sign, [step["step"]])[0], step["step"], finding
-    findings = [
-        f'<p class="finding">{_name(run)}: <b>{sign}</b>, '
-        + escape(f"first at step {first} and last at step {last}. {finding}")
-        + "</p>"
-        for sign, (first, last, finding) in latest.items()
-    ]
-    return "".join(findings) or f"<p>{_name(run)}: nothing found in {len(run.steps)} steps.</p>"
-
-
-def _episodes(run: _Run, steps: Sequence[int]) -> str:
-    page = []
-    for step in sorted({*steps} or {int(line["step"]) for line in run.steps[:1] + run.steps[-1:]}):
-        records = _read(run.folder / "episodes" / f"step-{step:04d}.jsonl")
-        groups = islice(groupby(records, key=lambda record: record["group"]), _GROUPS_SHOWN)
-        page.append(f"<h3>{_name(run)}, step {step}</h3>")
-        page += [_group(list(group)) for _, group in groups] or ["<p>No episodes are saved.</p>"]
-    return "\n".join(page)
-
-
-def _group(episodes: list[_Line]) -> str:
-    question, right = episodes[0]["question"], sum(episode["correct"] for episode in episodes)
-    question = question if len(question) < 200 else question[:200] + "…"
-    columns = ["advantage", "reward", *(name for name in episodes[0] if name.endswith("_reward"))]
-    header = ["#", *(escape(name.removesuffix("_reward")) for name in columns)]
-    rows = [[str(n), *(f"{e[name]:+.2f}" for name in columns)] for n, e in enumerate(episodes, 1)]
-    body = f"<p>Gold answer: {escape(episodes[0]['answer'] or 'its tests pass')}</p>"
-    body += _table(header, rows) + "".join(_episode(*own) for own in enumerate(episodes, 1))
-    return _folded(f"{right} of {len(episodes)} right. {question}", body, is_open=False)
-
-
-def _episode(number: int, episode: _Line) -> str:
-    title = f"#{number}: {'right' if episode['correct'] else 'wrong'}, advantage "
-    title += f"{episode['advantage']:+.2f}, calls {len(episode['calls'])}, stop: {episode['stop']}"
-    kinds = ["masked", "trained" if episode["trained"] else "masked"]  # see --mask-void
-    spans = [f'<span class="{kinds[own]}">{escape(text)}</span>' for own, text in episode["pieces"]]
-    return _folded(title, f"<pre>{''.join(spans)}</pre>", is_open=number == 1)
-
-
-def _folded(title: str, body: str, is_open: bool) -> str:
-    return f"<details{' open' * is_open}><summary>{escape(title)}</summary>{body}</details>"
-
-
-def _name(run: _Run) -> str:
-    return f'<b style="color: {run.colour}">● {escape(run.name)}</b>'
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    """The cells are HTML."""
-    lines = ["".join(f"<th>{cell}</th>" for cell in header)]
-    lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
-    return f'<div class="wide"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
+    """Return the value to plot. Where there was nothing to average, NaN leaves a gap."""
+    if metric == "tool_success" and not step["tool_calls"]:
+        return math.nan
+    if step[metric] is None:
+        return math.nan
+    return step[metric]
 
 
 def _main() -> None:
     parser = argparse.ArgumentParser(description="Make a page of one or more runs of train.py.")
-    add = parser.add_argument
-    add("runs", nargs="+", type=Path, metavar="RUN")
-    add("--steps", nargs="+", type=int, default=(), help="whose episodes (default: first and last)")
-    add("--out", type=Path, help="default: report.html in the first run; compared.html for several")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument(
+        "--steps", nargs="+", type=int, default=(), help="whose episodes (default: first and last)"
+    )
+    parser.add_argument(
+        "--out", type=Path, help="default: report.html in the first run; compared.html for several"
+    )
     args = parser.parse_args()
     try:
         if args.out and args.out.suffix != ".html":
@@ -236,7 +248,7 @@ def _main() -> None:
         print(f"Saved in {write_report(args.runs, args.out, args.steps)}")
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, jinja2.UndefinedError) as error:
         sys.exit(
             f"error: a run's files are not as train.py writes them ({error!r}). Undo any edit."
         )

@@ -1,15 +1,17 @@
 """The report of a real run, whose model has learnt to write HTML."""
 
 import base64
+import html
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import ROOT, Job, read_jsonl, write_jsonl
+from helpers import ROOT, read_jsonl, write_jsonl
 from playwright.sync_api import sync_playwright
 
 from chat import Chat, call_message
@@ -37,7 +39,10 @@ def folder(tiny_model, tmp_path_factory):
     flags += ["--problems", write_jsonl(root / "p.jsonl", [{"question": QUESTION, "answer": 1}])]
     flags += ["--system-prompt", "", "--steps", 3, "--problems-per-step", 2, "--eval-limit", 2]
     flags += ["--dtype", "float32", "--deterministic"]
-    Job("train.py", *flags, "--eval-every", 2, "--out", "<b>run", cwd=root).finish()
+    flags += ["--eval-every", 2, "--out", root / "<b>run"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["train.py", *map(str, flags)])
+        runpy.run_path(str(ROOT / "train.py"), run_name="__main__")
     return root / "<b>run"
 
 
@@ -45,16 +50,22 @@ def copy_of(folder, place):
     return shutil.copytree(folder, place, ignore=shutil.ignore_patterns("model", "checkpoint"))
 
 
-@pytest.mark.parametrize("width", [360, 1280])
-def test_in_chromium(folder, tmp_path, width):
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+def test_text_from_a_run_stays_text(folder):
+    page = (folder / "report.html").read_text()
+    for text in (HOSTILE, QUESTION, "<i>", folder.name):
+        assert text in html.unescape(page) and text not in page
+
+
+def test_in_chromium(folder):
+    chromium = shutil.which("chromium") or shutil.which("google-chrome")
+    if not chromium:
         pytest.skip("needs chromium on the PATH")
     records = [e for n in (1, 3) for e in read_jsonl(folder / "episodes" / f"step-000{n}.jsonl")]
     assert any(HOSTILE in e["reply"] and e["calls"] for e in records)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
         # Without the page's own ban on scripts, so that it is the escaping that is tested.
-        page = browser.new_page(viewport={"width": width, "height": 800}, bypass_csp=True)
+        page = browser.new_page(bypass_csp=True)
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto((folder / "report.html").as_uri())
@@ -62,16 +73,17 @@ def test_in_chromium(folder, tmp_path, width):
         page.locator("summary").first.click()
         assert page.locator("pre").first.is_visible()
         page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
-        page.screenshot(path=tmp_path / "report.png")
 
         assert page.evaluate("typeof x") == "undefined"
         assert page.locator("script, i, b b, img:not([src^='data:'])").count() == 0
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
         assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 8
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        for width in (360, 1280):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
         for pre, record in zip(page.locator("pre").all(), records, strict=True):
             if HOSTILE in record["reply"] and record["calls"][0]["code"] == CODE:
-                assert pre.text_content().endswith(record["response"])
+                assert pre.text_content() == "".join(text for _, text in record["pieces"])
                 assert QUESTION in pre.locator(".masked").first.text_content()
                 assert "<i><i>" in pre.locator(".masked").nth(1).text_content()
                 assert pre.locator(".trained").last.text_content().startswith(record["reply"])
@@ -99,10 +111,10 @@ def test_a_run_that_is_going_on(folder, tmp_path):
     lines = (live / "metrics.jsonl").read_text()
     (live / "metrics.jsonl").write_text(lines[:-20])
     assert "2 of 3" in write_report([live]).read_text()
-    (live / "metrics.jsonl").write_text(lines.replace("\n", "\n\n").strip())  # as edited by hand
-    assert "3 of 3" in write_report([live]).read_text()
-    (live / "metrics.jsonl").write_text(lines.replace('"step": 1,', '"step": 1.0,'))
-    assert "step 1</h3>" in write_report([live]).read_text()
+    edited = lines.replace("\n", "\n\n").replace('"step": 1,', '"step": 1.0,').strip()
+    (live / "metrics.jsonl").write_text(edited)
+    page = write_report([live]).read_text()
+    assert "3 of 3" in page and "step 1</h3>" in page
     for name in ("metrics.jsonl", "eval.json", "evals.jsonl"):
         (live / name).unlink()
     assert "0 of 3" in write_report([live]).read_text()
@@ -121,6 +133,11 @@ def test_bad_input(run, folder, tmp_path):
         run("report.py", "nope")
     with pytest.raises(SystemExit, match="ending in .html"):
         run("report.py", copy, "--out", copy / "metrics.jsonl")
+    edited = copy_of(folder, tmp_path / "edited")
+    file = edited / "episodes" / "step-0001.jsonl"
+    write_jsonl(file, [{"group": 0, "question": "Q?", "answer": "1", "correct": True}])
+    with pytest.raises(SystemExit, match="not as train.py"):
+        run("report.py", edited)
     for text, message in [("{oops\n", "metrics.jsonl is damaged"), ("{}\n", "not as train.py")]:
         (copy / "metrics.jsonl").write_text(text)
         with pytest.raises(SystemExit, match=message):
