@@ -3,10 +3,9 @@
 Each check compares the last few steps with a limit, or with the run's start. It returns the
 evidence and the flags to try, or None. The limits are rules of thumb, far enough out that the
 noise of a small batch does not reach them.
-
-Imports: the standard library.
 """
 
+import math
 from statistics import fmean, variance
 from typing import Any
 
@@ -18,36 +17,48 @@ _SOLVED = 0.85  # above this accuracy, low entropy and a flat reward are what su
 
 
 def diagnose(steps: _Steps, settings: _Settings) -> dict[str, str]:
-    """What is wrong at the last of these steps, by name."""
-    checks = {
-        "entropy collapse": _collapse,
-        "entropy runaway": _runaway,
-        "tool avoidance": _avoidance,
-        "stagnant reward": _stagnation,
-        "groups without signal": _no_signal,
-        "much truncation": _truncation,
-        "sampler gap": _gap,
-    }
+    """Return what is wrong at the last of these steps: the text of each finding, by its name."""
     if len(steps) < _WINDOW:
         return {}
-    return {name: found for name, check in checks.items() if (found := check(steps, settings))}
+    checks = {
+        "entropy collapse": _entropy_collapse,
+        "entropy runaway": _entropy_runaway,
+        "tool avoidance": _tool_avoidance,
+        "stagnant reward": _stagnant_reward,
+        "groups without signal": _groups_without_signal,
+        "much truncation": _much_truncation,
+        "sampler gap": _sampler_gap,
+    }
+    findings = {}
+    for name, check in checks.items():
+        finding = check(steps, settings)
+        if finding is not None:
+            findings[name] = finding
+    return findings
 
 
 def _mean(steps: _Steps, metric: str) -> float:
-    """NaN, which passes no limit, if none of the steps trained on anything."""
-    return fmean([step[metric] for step in steps if step[metric] is not None] or [float("nan")])
+    """Average `metric` over the steps that have it. One that trained on nothing may not."""
+    values = [step[metric] for step in steps if step[metric] is not None]
+    if not values:
+        return math.nan  # every comparison with NaN is false, so it passes no limit
+    return fmean(values)
 
 
-def _first(steps: _Steps, metric: str) -> float:
-    return _mean(steps[: _WINDOW // 2], metric)  # fewer, since a broken run moves at once
+def _at_first(steps: _Steps, metric: str) -> float:
+    """Average `metric` over the first steps: only half a window, as a broken run moves at once."""
+    return _mean(steps[: _WINDOW // 2], metric)
 
 
 def _now(steps: _Steps, metric: str) -> float:
+    """Average `metric` over the last steps."""
     return _mean(steps[-_WINDOW:], metric)
 
 
-def _collapse(steps: _Steps, settings: _Settings) -> str | None:
-    first, now, accuracy = _first(steps, "entropy"), _now(steps, "entropy"), _now(steps, "accuracy")
+def _entropy_collapse(steps: _Steps, settings: _Settings) -> str | None:
+    first = _at_first(steps, "entropy")
+    now = _now(steps, "entropy")
+    accuracy = _now(steps, "accuracy")
     if now < first / 5 and accuracy < _SOLVED:
         return (
             f"Entropy fell from {first:.2f} to {now:.2f} at {accuracy:.0%} accuracy: the model has "
@@ -57,9 +68,11 @@ def _collapse(steps: _Steps, settings: _Settings) -> str | None:
     return None
 
 
-def _runaway(steps: _Steps, settings: _Settings) -> str | None:
-    trained = [step for step in steps if step["entropy"] is not None]
-    first, now = _mean(trained[:1], "entropy"), _now(steps, "entropy")  # one step can wreck a model
+def _entropy_runaway(steps: _Steps, settings: _Settings) -> str | None:
+    # One step can wreck a model, so the start is only the first step that trained.
+    trained_steps = [step for step in steps if step["entropy"] is not None]
+    first = _mean(trained_steps[:1], "entropy")
+    now = _now(steps, "entropy")
     if now > 1.5 * first + 0.3:
         return (
             f"Entropy rose from {first:.2f} to {now:.2f}: the model is drifting towards noise. Try "
@@ -69,10 +82,13 @@ def _runaway(steps: _Steps, settings: _Settings) -> str | None:
     return None
 
 
-def _avoidance(steps: _Steps, settings: _Settings) -> str | None:
-    first, now = _first(steps, "code_ratio"), _now(steps, "code_ratio")
-    offered = settings["tool"] and settings["max_calls"] > 0
-    if offered and now < max(0.02, first / 2) and _now(steps, "accuracy") < _SOLVED:
+def _tool_avoidance(steps: _Steps, settings: _Settings) -> str | None:
+    if not settings["tool"] or settings["max_calls"] == 0:
+        return None
+    first = _at_first(steps, "code_ratio")
+    now = _now(steps, "code_ratio")
+    calls_are_rare = now < 0.02 or now < first / 2
+    if calls_are_rare and _now(steps, "accuracy") < _SOLVED:
         return (
             f"{now:.0%} of the episodes make a call, and {first:.0%} did at first. Try SFT on real "
             f"--trajectories with more --sft-max-steps, or a --tool-bonus above "
@@ -81,13 +97,15 @@ def _avoidance(steps: _Steps, settings: _Settings) -> str | None:
     return None
 
 
-def _stagnation(steps: _Steps, settings: _Settings) -> str | None:
+def _stagnant_reward(steps: _Steps, settings: _Settings) -> str | None:
     if len(steps) < 5 * _WINDOW or _now(steps, "accuracy") > _SOLVED:
         return None
-    rewards, half = [step["reward"] for step in steps], len(steps) // 2
+    rewards = [step["reward"] for step in steps]
+    half = len(steps) // 2
     early, late = rewards[:half], rewards[-half:]
+    gain = fmean(late) - fmean(early)
     standard_error = ((variance(early) + variance(late)) / half) ** 0.5
-    if fmean(late) - fmean(early) <= standard_error:
+    if gain <= standard_error:
         return (
             f"The reward was {fmean(early):+.2f} in the first {half} steps and {fmean(late):+.2f} "
             f"in the last {half}: no gain beyond the noise. Try an --lr above {settings['lr']} "
@@ -96,38 +114,44 @@ def _stagnation(steps: _Steps, settings: _Settings) -> str | None:
     return None
 
 
-def _no_signal(steps: _Steps, settings: _Settings) -> str | None:
-    equal, accuracy = _now(steps, "zero_variance_groups"), _now(steps, "accuracy")
-    if equal > 0.85:
+def _groups_without_signal(steps: _Steps, settings: _Settings) -> str | None:
+    all_equal = _now(steps, "zero_variance_groups")
+    accuracy = _now(steps, "accuracy")
+    if all_equal > 0.85:
+        difficulty = "easier" if accuracy < 0.5 else "harder"
         return (
-            f"In {equal:.0%} of the groups all rewards are equal, so they teach nothing. Accuracy "
-            f"is {accuracy:.0%}. Try {'easier' if accuracy < 0.5 else 'harder'} --problems, "
-            f"--filter-k 8, or a --group-size above {settings['group_size']}."
+            f"In {all_equal:.0%} of the groups all rewards are equal, so they teach nothing. "
+            f"Accuracy is {accuracy:.0%}. Try {difficulty} --problems, --filter-k 8, or a "
+            f"--group-size above {settings['group_size']}."
         )
     return None
 
 
-def _truncation(steps: _Steps, settings: _Settings) -> str | None:
-    if (truncated := _now(steps, "truncated")) > 0.4:
-        penalty = "" if settings["overlong_buffer"] else ", or an --overlong-buffer above 0"
-        return (
-            f"{truncated:.0%} of the episodes run out of tokens. Try --max-response-tokens above "
-            f"{settings['max_response_tokens']}{penalty}."
-        )
+def _much_truncation(steps: _Steps, settings: _Settings) -> str | None:
+    truncated = _now(steps, "truncated")
+    if truncated > 0.4:
+        remedy = f"--max-response-tokens above {settings['max_response_tokens']}"
+        if not settings["overlong_buffer"]:
+            remedy += ", or an --overlong-buffer above 0"
+        return f"{truncated:.0%} of the episodes run out of tokens. Try {remedy}."
     return None
 
 
-def _gap(steps: _Steps, settings: _Settings) -> str | None:
-    now = _now(steps, "logprob_gap")
-    if now > (0.15 if settings["max_age"] else 0.05):  # carried episodes lag by design
+def _sampler_gap(steps: _Steps, settings: _Settings) -> str | None:
+    if settings["max_age"]:
+        limit = 0.15  # episodes that carry over lag behind the weights by design
+        remedy = f"Try a --max-age below {settings['max_age']}, or an --lr below {settings['lr']}."
+    else:
+        limit = 0.05
         remedy = (
-            f"Try a --max-age below {settings['max_age']}, or an --lr below {settings['lr']}."
-            if settings["max_age"]
-            else "Try --dtype float32 --sampler transformers. If the gap stays, the sampler is not "
+            "Try --dtype float32 --sampler transformers. If the gap stays, the sampler is not "
             "getting the new weights, or the tokens change on their way to the trainer."
         )
+    first = _mean(steps[:1], "logprob_gap")
+    now = _now(steps, "logprob_gap")
+    if now > limit:
         return (
             f"The sampler's and the trainer's log-probs differ by {now:.3f} a token, and did by "
-            f"{_mean(steps[:1], 'logprob_gap'):.3f} in step 1. {remedy}"
+            f"{first:.3f} in step 1. {remedy}"
         )
     return None

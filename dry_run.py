@@ -2,8 +2,6 @@
 
 The memory plan is worked out from the model's config; no weights are loaded. It counts tensors
 only. Leave a few GiB for CUDA itself and for gaps between allocations.
-
-Imports: evaluate, policy, reward and vllm_sampler, to ask what they would do.
 """
 
 import random
@@ -22,7 +20,9 @@ from recipes import Config
 from reward import accepted_answers, is_correct
 from vllm_sampler import cache_bytes_per_token
 
-_GOLD_SAMPLE = 200
+_GOLD_SAMPLE = 200  # the most answers of a set that are checked
+_FLOAT32 = 4  # bytes
+_GIB = 2**30
 
 
 def dry_run(
@@ -32,21 +32,19 @@ def dry_run(
     held_out: list[Problem],
     examples: Sequence[tuple[list[int], list[int]]],
 ) -> None:
-    episode = episode_tokens(cfg, chat, held_out)
+    """Print one prompt, a check of the gold answers, and the memory that the run would need."""
+    # These two also refuse what the real run would refuse.
+    longest_episode = episode_tokens(cfg, chat, held_out)
     choose_sampler(cfg)
-    print(f"\nOne prompt:\n\n{chat.decode(chat.prompt(problems[0].question))}\n")
-    for name, own in (("RL", problems), ("held-out", held_out)):
-        _check_gold(name, [problem.answer for problem in own if problem.tests is None])
 
-    # Without a GPU at hand, "auto" is planned as on one.
-    dtype = torch.bfloat16 if cfg.dtype == "auto" else compute_dtype(cfg.dtype)
-    longest = max([episode, cfg.micro_batch_tokens, *(len(tokens) for tokens, _ in examples)])
-    config, counts = AutoConfig.from_pretrained(cfg.model), sorted({1, 8, RANKS})
-    plans = [_memory_plan(config, cfg, dtype, episode, longest, ranks) for ranks in counts]
-    title = f"GiB on each GPU, in {str(dtype).removeprefix('torch.')}"
-    print(f"\n{title:62}" + "".join(f"{f'{ranks} GPU':>8}" for ranks in counts))
-    for name in plans[0]:
-        print(f"{name:62}" + "".join(f"{plan[name] / 2**30:8.1f}" for plan in plans))
+    prompt = chat.decode(chat.prompt(problems[0].question))
+    print(f"\nOne prompt:\n\n{prompt}\n")
+    _check_gold("RL", problems)
+    _check_gold("held-out", held_out)
+
+    example_lengths = [len(tokens) for tokens, _mask in examples]
+    longest_row = max(longest_episode, cfg.micro_batch_tokens, *example_lengths)
+    _print_memory_plans(cfg, longest_episode, longest_row)
     print(
         f"\nvLLM takes {cfg.sampler_memory:.0%} of the GPU (--sampler-memory), and fills what its "
         "weights leave with KV cache.\nThat must hold one episode; the more it holds, the fewer "
@@ -54,67 +52,116 @@ def dry_run(
     )
 
 
-def _check_gold(name: str, answers: list[str]) -> None:
-    """A gold answer that fails against itself can never be matched."""
+def _check_gold(name: str, problems: list[Problem]) -> None:
+    """Print how many gold answers are graded as right. One that is not can never be matched."""
+    answers = [problem.answer for problem in problems if problem.tests is None]
+    if not answers:
+        return
     sample = random.Random(0).sample(answers, min(len(answers), _GOLD_SAMPLE))
-    failed = [gold for gold in sample if not is_correct(_boxed(gold), gold)]
-    if sample:
-        passed = f"{len(sample) - len(failed)} of {len(sample)}"
-        examples = f"; not, for one, {failed[0]!r:.80}" if failed else ""
-        print(f"Gold {name} answers that are right when boxed: {passed}{examples}")
+    failed = []
+    for gold in sample:
+        reply = "\\boxed{" + accepted_answers(gold)[0] + "}"
+        if not is_correct(reply, gold):
+            failed.append(gold)
+    passed = len(sample) - len(failed)
+    line = f"Gold {name} answers that are right when boxed: {passed} of {len(sample)}"
+    if failed:
+        line += f"; not, for one, {failed[0]!r:.80}"
+    print(line)
 
 
-def _boxed(gold: str) -> str:
-    return rf"\boxed{{{accepted_answers(gold)[0]}}}"
+def _print_memory_plans(cfg: Config, longest_episode: int, longest_row: int) -> None:
+    """Print a table with a column for 1 GPU, for 8, and for as many as this run has."""
+    # There may be no GPU at hand, so "auto" is planned as it would be on one.
+    dtype = torch.bfloat16 if cfg.dtype == "auto" else compute_dtype(cfg.dtype)
+    config = AutoConfig.from_pretrained(cfg.model)
+
+    dtype_name = str(dtype).removeprefix("torch.")
+    header = f"GiB on each GPU, in {dtype_name}".ljust(62)
+    plans = []
+    for ranks in sorted({1, 8, RANKS}):
+        header += f"{ranks} GPU".rjust(8)
+        plans.append(_memory_plan(config, cfg, dtype, longest_episode, longest_row, ranks))
+
+    print("\n" + header)
+    for item in plans[0]:
+        cells = [f"{plan[item] / _GIB:8.1f}" for plan in plans]
+        print(item.ljust(62) + "".join(cells))
 
 
 def _memory_plan(
-    config: Any, cfg: Config, dtype: torch.dtype, episode: int, longest: int, ranks: int
+    config: Any,  # the model's
+    cfg: Config,
+    dtype: torch.dtype,
+    longest_episode: int,  # in tokens
+    longest_row: int,  # the most tokens in one forward pass
+    ranks: int,
 ) -> dict[str, float]:
-    """Bytes on one GPU. `episode` and `longest` are the most tokens in an episode and in a row."""
-    with torch.device("meta"):
+    """Return the bytes that each item takes on one GPU, with the sums among them."""
+    with torch.device("meta"):  # the tensors get shapes, but no memory
         model = AutoModelForCausalLM.from_config(config)
-    parameters, size = model.num_parameters(), dtype.itemsize
-    in_layers = model.num_parameters(exclude_embeddings=True)
-    if not config.tie_word_embeddings:
-        in_layers -= model.get_output_embeddings().weight.numel()
-    # FSDP holds the embeddings and two layers whole, with their gradient and its float32 copy.
-    # One rank has no slices to gather, but casts every weight.
-    gathered = (parameters - in_layers + 2 * in_layers / config.num_hidden_layers) * (2 * size + 4)
-    held = {
-        "weights, float32": 4 * parameters / ranks,
-        "optimizer": 8 * parameters / ranks,
-        "frozen model for the KL term": 4 * parameters / ranks if cfg.kl_coef else 0,
-    }
+    parameters = model.num_parameters()
+    shard = _FLOAT32 * parameters / ranks  # one rank's slice of one float32 copy of the model
     has_critic = cfg.advantage == "ppo"
+
+    always = {
+        "weights, float32": shard,
+        "optimizer": 2 * shard,  # AdamW keeps two averages for each weight
+        "frozen model for the KL term": shard if cfg.kl_coef else 0,
+    }
     if has_critic:
-        held["critic, with its optimizer"] = 12 * parameters / ranks
+        always["critic, with its optimizer"] = 3 * shard
+    activations = _activations(config, cfg, dtype.itemsize, longest_row)
     training = {
-        "gradients": 4 * (1 + has_critic) * parameters / ranks,
-        "layers in use": gathered if ranks > 1 else size * parameters * (size < 4),
-        f"activations, {longest} tokens": _activations(config, cfg, size, longest),
+        "gradients": 2 * shard if has_critic else shard,
+        "layers in use": _layers_in_use(model, dtype.itemsize, ranks),
+        f"activations, {longest_row} tokens": activations,
         "attention mask of a micro-batch": 12 * cfg.micro_batch_tokens**2,
         f"logits, {LOGITS_CHUNK} tokens at a time": 16 * LOGITS_CHUNK * config.vocab_size,
     }
-    cache = cache_bytes_per_token(config, dtype) * episode
-    sampling = {"sampler's weights": size * parameters, f"KV cache, {episode} tokens": cache}
+    episode_cache = cache_bytes_per_token(config, dtype) * longest_episode
+    sampling = {
+        "sampler's weights": dtype.itemsize * parameters,
+        f"KV cache, {longest_episode} tokens": episode_cache,
+    }
+    full_cache = episode_cache * cfg.sampler_batch
     return {
-        **held,
+        **always,
         **training,
-        "= while training": sum((held | training).values()),
+        "= while training": sum(always.values()) + sum(training.values()),
         **sampling,
-        "= while sampling, at least": sum((held | sampling).values()),
-        f"(KV cache for {cfg.sampler_batch} such episodes at once)": cache * cfg.sampler_batch,
+        "= while sampling, at least": sum(always.values()) + sum(sampling.values()),
+        f"(KV cache for {cfg.sampler_batch} such episodes at once)": full_cache,
     }
 
 
-def _activations(config: Any, cfg: Config, size: int, tokens: int) -> float:
-    """What the forward pass keeps for the backward pass."""
-    hidden, layers = config.hidden_size, config.num_hidden_layers
-    queries = config.num_attention_heads * (getattr(config, "head_dim", None) or 0) or hidden
+def _layers_in_use(model: Any, dtype_bytes: int, ranks: int) -> float:
+    """Return the bytes of the working copies that are made of the weights, to compute with."""
+    parameters = model.num_parameters()
+    if ranks == 1:  # it has no slices to gather, but casts every weight
+        return dtype_bytes * parameters if dtype_bytes < _FLOAT32 else 0
+
+    in_layers = model.num_parameters(exclude_embeddings=True)
+    if not model.config.tie_word_embeddings:
+        in_layers -= model.get_output_embeddings().weight.numel()
+    in_embeddings = parameters - in_layers
+    in_one_layer = in_layers / model.config.num_hidden_layers
+    # FSDP holds the embeddings and two layers whole, with their gradient and its float32 copy.
+    return (in_embeddings + 2 * in_one_layer) * (2 * dtype_bytes + _FLOAT32)
+
+
+def _activations(config: Any, cfg: Config, dtype_bytes: int, tokens: int) -> float:
+    """Return the bytes that a forward pass over `tokens` keeps for the backward pass."""
+    layers = config.num_hidden_layers
+    hidden = config.hidden_size
+    head_size = getattr(config, "head_dim", None)
+    queries = config.num_attention_heads * head_size if head_size else hidden
     mlp = getattr(config, "intermediate_size", None) or 4 * hidden
+
     # Norms work in float32: two on the hidden state, and in Qwen3 on queries and keys too.
-    layer = 16 * hidden + 8 * queries + size * (5 * hidden + 6 * queries + 4 * mlp)
+    in_norms = _FLOAT32 * (4 * hidden + 2 * queries)
+    in_the_rest = dtype_bytes * (5 * hidden + 6 * queries + 4 * mlp)
+    in_one_layer = in_norms + in_the_rest  # for one token
     if cfg.gradient_checkpointing:  # each layer's input, and one layer's insides with gradients
-        return tokens * (4 * hidden * layers + 2 * layer)
-    return tokens * layer * layers
+        return tokens * (_FLOAT32 * hidden * layers + 2 * in_one_layer)
+    return tokens * in_one_layer * layers
