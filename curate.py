@@ -1,19 +1,18 @@
 """curate.py: make training data. Each command reads files and writes one new JSON Lines file.
 
-    for SFT    collect   real trajectories: a teacher writes its own code, reads the true output,
-                         errors included, and goes on. The right ones are kept
-               rank      the best N of them (prm.py)
-               stitch    the baseline: calls spliced into text solutions (stitch.py)
-    for RL     mix       several sources, with no repeats and no held-out problems (mix.py)
-               filter    the problems that a model solves only sometimes (sweep.py)
+for SFT    collect   real trajectories: a teacher writes its own code, reads the true output,
+                     errors included, and goes on. The right ones are kept
+           rank      the best N of them (prm.py)
+           stitch    the baseline: calls spliced into text solutions (stitch.py)
+for RL     mix       several sources, with no repeats and no held-out problems (mix.py)
+           filter    the problems that a model solves only sometimes (sweep.py)
 
-    python curate.py COMMAND --help
-
-Imports: those files; chat, data, evaluate, policy, ranks, recipes, reward, runlog and sandbox.
+python curate.py COMMAND --help
 """
 
 import argparse
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -39,47 +38,74 @@ _STOPPED = "Stopped. The same command resumes."
 
 
 def _collect(args: argparse.Namespace, cfg: Config) -> None:
-    def trajectories(group: Group) -> list[Row]:
-        # SFT grades a row with an answer again, and only knows the strict rule for maths.
-        problem = group.problem
-        strict = problem.domain != "science" and not cfg.reward_function
-        gold = {"answer": problem.answer} if strict and problem.answer else {}
-        return [
-            {"messages": _messages(problem, episode), **gold, "domain": problem.domain}
-            for episode, right in zip(group.episodes, group.correct, strict=True)
-            if right and _worth_keeping(episode, cfg.tool)
-        ]
+    """Sample episodes from a teacher, and write the right ones as trajectories."""
+
+    def trajectories(group: Group) -> list[Row]:  # Keep this name: `sweep` hashes it.
+        rows = []
+        for episode, is_right in zip(group.episodes, group.correct, strict=True):
+            if is_right and _worth_keeping(episode, needs_call=cfg.tool):
+                rows.append(_trajectory_row(group.problem, episode, cfg))
+        return rows
 
     problems = _distinct_problems(args, cfg)
-    solved = load_trajectories(args.examples) if args.examples else []
-    examples = [m for example in solved for m in example.messages if m["role"] != "system"]
-    agent = load_agent(cfg, load_chat(cfg, examples), problems)
+    chat = load_chat(cfg, _example_messages(args.examples))
+    agent = load_agent(cfg, chat, problems)
     with agent.sandbox, stoppable(_STOPPED):
-        rows = sweep(agent, problems, args.k, cfg, args.out, trajectories)
-    dropped = {"wrong, cut off, or no call that ran": len(problems) * args.k - len(rows)}
+        rows = sweep(agent, problems, args.k, cfg, args.out, to_rows=trajectories)
+
+    episodes_sampled = len(problems) * args.k
+    dropped = {"wrong, cut off, or no call that ran": episodes_sampled - len(rows)}
     report_selection("Episodes", len(rows), dropped)
     print(f"Kept by domain: {tally(rows, 'domain')}")
     write_rows(args.out, rows)
     agent.sampler.close()
 
 
+def _example_messages(source: str | None) -> list[Row]:
+    """Load the worked examples for the teacher's prompt, without their system messages."""
+    if not source:
+        return []
+    messages = []
+    for example in load_trajectories(source):
+        messages += [message for message in example.messages if message["role"] != "system"]
+    return messages
+
+
 def _worth_keeping(episode: Episode, needs_call: bool = True) -> bool:
-    return (
-        episode.stop in ("answer", "no_answer")  # a program may be all the answer that there is
-        and (any(call.ok for call in episode.calls) or not needs_call)
-        and all(call.code for call in episode.calls)  # a malformed call has no message form
-    )
+    """Say whether a right episode is also one that a student should imitate."""
+    # "no_answer" counts as finished, since a program may be all the answer that there is.
+    if episode.stop not in ("answer", "no_answer"):
+        return False
+    if needs_call and not any(call.ok for call in episode.calls):
+        return False
+    # A malformed call has no code, so it cannot be written as a message.
+    return all(call.code for call in episode.calls)
+
+
+def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Row:
+    """Return the row of the output file that holds this episode."""
+    row: Row = {"messages": _messages(problem, episode)}
+    # SFT grades a row again if it has an answer, and knows only the strict rule for maths. So an
+    # episode that was graded by another rule goes without its answer.
+    graded_strictly = problem.domain != "science" and not cfg.reward_function
+    if graded_strictly and problem.answer:
+        row["answer"] = problem.answer
+    row["domain"] = problem.domain
+    return row
 
 
 def _messages(problem: Problem, episode: Episode) -> list[Row]:
-    """The episode as OpenAI-style messages, which a student can learn in either call format."""
+    """Return the episode as OpenAI-style messages, which can be learnt in either call format."""
     messages: list[Row] = [{"role": "user", "content": problem.question}]
     for call in episode.calls:
-        messages += [call_message(call.prose, call.code), {"role": "tool", "content": call.output}]
-    return [*messages, {"role": "assistant", "content": episode.reply}]
+        messages.append(call_message(call.prose, call.code))
+        messages.append({"role": "tool", "content": call.output})
+    messages.append({"role": "assistant", "content": episode.reply})
+    return messages
 
 
 def _filter(args: argparse.Namespace, cfg: Config) -> None:
+    """Write the problems that a model solves in some of its tries, but not in all."""
     if args.k < 2:
         raise ValueError("one try is always or never right. Pass --k 2 or more.")
     problems = _distinct_problems(args, cfg)
@@ -90,45 +116,69 @@ def _filter(args: argparse.Namespace, cfg: Config) -> None:
 
 
 def _distinct_problems(args: argparse.Namespace, cfg: Config) -> list[Problem]:
-    problems, first = load_problems(args.problems, cfg.columns)[: args.limit], dict[str, Problem]()
-    for problem in problems:
-        first.setdefault(question_key(problem.question), problem)
-    repeats = +Counter(repeated=len(problems) - len(first))
-    report_selection(f"Problems in {args.problems}", len(first), repeats)
-    return list(first.values())
+    """Load --problems, and keep the first of each repeated question."""
+    distinct: dict[str, Problem] = {}
+    dropped: Counter[str] = Counter()
+    for problem in load_problems(args.problems, cfg.columns)[: args.limit]:
+        key = question_key(problem.question)
+        if key in distinct:
+            dropped["repeated"] += 1
+        else:
+            distinct[key] = problem
+    report_selection(f"Problems in {args.problems}", len(distinct), dropped)
+    return list(distinct.values())
 
 
 def _rank(args: argparse.Namespace, cfg: Config) -> None:
+    """Score the right trajectories, and write the --top best."""
     trajectories, dropped = _right_trajectories(args, cfg)
-    print(f"Ranking by {args.prm or f'a heuristic, not a reward model: {HEURISTIC}'}")
-    prm = args.prm and ProcessRewardModel(
-        args.prm, compute_dtype(cfg.dtype), args.trust_remote_code
-    )
-    score = prm.score if prm else heuristic_score
+    scorer = _load_scorer(args, cfg)
 
-    def own_scores(own: slice) -> list[float | None]:
-        return [score(one.messages) for one in tqdm(trajectories[own], leave=False, delay=2)]
+    def score_share(rank_slice: slice) -> list[float | None]:
+        progress = tqdm(trajectories[rank_slice], leave=False, delay=2)
+        return [scorer(trajectory.messages) for trajectory in progress]
 
-    scored = zip(trajectories, share(len(trajectories), own_scores), strict=True)
-    rows = [asdict(one) | {"score": value} for one, value in scored if value is not None]
-    best = sorted(rows, key=lambda row: -row["score"])[: args.top]
-    dropped += Counter({"too long for the PRM": len(trajectories) - len(rows)})
-    dropped += Counter({"below the top": len(rows) - len(best)})
+    scores = share(len(trajectories), score_share)
+    rows = []
+    for trajectory, score in zip(trajectories, scores, strict=True):
+        if score is None:
+            dropped["too long for the PRM"] += 1
+        else:
+            rows.append(asdict(trajectory) | {"score": score})
+
+    rows.sort(key=lambda row: -row["score"])
+    best = rows[: args.top]
+    if len(rows) > len(best):
+        dropped["below the top"] = len(rows) - len(best)
     report_selection(f"Trajectories in {args.trajectories}", len(best), dropped)
     write_rows(args.out, best)
 
 
+def _load_scorer(args: argparse.Namespace, cfg: Config) -> Callable[[list[Row]], float | None]:
+    """Return the function that scores a trajectory's messages: a PRM, or else the heuristic."""
+    if not args.prm:
+        print(f"Ranking by a heuristic, not a reward model: {HEURISTIC}")
+        return heuristic_score
+    print(f"Ranking by {args.prm}")
+    prm = ProcessRewardModel(args.prm, compute_dtype(cfg.dtype), args.trust_remote_code)
+    return prm.score
+
+
 def _stitch(args: argparse.Namespace, cfg: Config) -> None:
-    (trajectories, dropped), rows = _right_trajectories(args, cfg), []
+    """Splice calls into the right solutions that have none, and write those that gain a call."""
+    trajectories, dropped = _right_trajectories(args, cfg)
+    rows = []
     with Sandbox(1, cfg.tool_timeout) as sandbox:
-        for one in tqdm(trajectories, leave=False, delay=2):
-            *before, reply = one.messages
-            if any(message["role"] == "tool" for message in before):
+        for trajectory in tqdm(trajectories, leave=False, delay=2):
+            *earlier, reply = trajectory.messages
+            if any(message["role"] == "tool" for message in earlier):
                 dropped["it has calls already"] += 1
-            elif len(turns := stitch(reply["content"], sandbox, cfg.max_calls)) == 1:
+                continue
+            stitched = stitch(reply["content"], sandbox, cfg.max_calls)
+            if len(stitched) == 1:  # The reply is still in one piece.
                 dropped["no arithmetic that Python confirms"] += 1
-            else:
-                rows.append({"messages": [*before, *turns], "answer": one.answer})
+                continue
+            rows.append({"messages": earlier + stitched, "answer": trajectory.answer})
     report_selection(f"Solutions in {args.trajectories}", len(rows), dropped)
     write_rows(args.out, rows)
 
@@ -136,80 +186,122 @@ def _stitch(args: argparse.Namespace, cfg: Config) -> None:
 def _right_trajectories(
     args: argparse.Namespace, cfg: Config
 ) -> tuple[list[Trajectory], Counter[str]]:
-    kept, dropped = [], Counter[str]()
-    for one in load_trajectories(args.trajectories, cfg.columns)[: args.limit]:
-        roles, last = [message["role"] for message in one.messages], one.messages[-1]["content"]
+    """Load --trajectories without the unfinished and the wrong ones, and count those by reason."""
+    kept = []
+    dropped: Counter[str] = Counter()
+    for trajectory in load_trajectories(args.trajectories, cfg.columns)[: args.limit]:
+        roles = [message["role"] for message in trajectory.messages]
+        last_text = trajectory.messages[-1]["content"]
         if "user" not in roles or roles[-1] != "assistant":
             dropped["no question or no final reply"] += 1
-        elif one.answer is not None and not is_correct(last, one.answer):
+        elif trajectory.answer is not None and not is_correct(last_text, trajectory.answer):
             dropped["the boxed answer is wrong or missing"] += 1
         else:
-            kept.append(one)
+            kept.append(trajectory)
     return kept, dropped
 
 
 def _mix(args: argparse.Namespace, cfg: Config) -> None:
+    """Join the sources into one set of problems, leaving out all that is in --eval-problems."""
     sources = []
-    for word in args.sources:
-        name, _, quota = word.rpartition("=")
-        if not (name and quota.isdigit()):
-            name, quota = word, ""
-        elif int(quota) == 0:
-            raise ValueError(f"{word} takes nothing. Give a quota of 1 or more, or none.")
-        sources.append((name, load_problems(name, cfg.columns), int(quota) if quota else None))
-    print(f"Held out: {', '.join(cfg.eval_problems or ['nothing'])} (--eval-problems)")
-    rows = mix(sources, [p for own in load_sets(cfg).values() for p in own], cfg.seed)
+    for argument in args.sources:
+        name, quota = _name_and_quota(argument)
+        sources.append((name, load_problems(name, cfg.columns), quota))
+
+    held_out_names = cfg.eval_problems or ["nothing"]
+    print(f"Held out: {', '.join(held_out_names)} (--eval-problems)")
+    held_out = []
+    for problems in load_sets(cfg).values():
+        held_out += problems
+
+    rows = mix(sources, held_out, cfg.seed)
     if not rows:
         raise ValueError("every problem is held out. Give other sources.")
     print(f"The mix: {tally(rows, 'domain')}")
     write_rows(args.out, rows)
 
 
+def _name_and_quota(argument: str) -> tuple[str, int | None]:
+    """Split SOURCE[=QUOTA]. An "=" that no number follows is part of the source's name."""
+    name, _, quota = argument.rpartition("=")
+    if not name or not quota.isdigit():
+        return argument, None
+    if int(quota) == 0:
+        raise ValueError(f"{argument} takes nothing. Give a quota of 1 or more, or none.")
+    return name, int(quota)
+
+
 def _count(text: str) -> int:
+    """Parse the value of a flag that must be a whole number from 1 up."""
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError("it is a count. Pass 1 or more")
     return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Build the parser of the five commands. Flags that it does not know go to `Config`."""
     parser = argparse.ArgumentParser(description="Make training data.", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, dest="command")
     epilog = "The flags of train.py work too, such as --columns, --seed, --sampler and --no-tool."
-    for run, summary in (
-        (_collect, "sample trajectories from a teacher, and keep the right ones"),
-        (_rank, "keep the best trajectories"),
-        (_stitch, "splice calls into solutions that were written without a tool"),
-        (_mix, "join problem sets, leaving out repeats and all that is in --eval-problems"),
-        (_filter, "drop the problems that a model always or never solves"),
-    ):
-        own = commands.add_parser(run.__name__[1:], help=summary, epilog=epilog, allow_abbrev=False)
-        own.set_defaults(run=run, model=None)
-        add = own.add_argument
-        add("--out", required=True, type=Path, help="a new JSON Lines file")
-        if run is _mix:
-            add("sources", nargs="+", metavar="SOURCE[=QUOTA]")
-        else:
-            add("--limit", type=_count, help="use only the first rows")
-        if run in (_collect, _filter):
-            add("--model", required=True, help="a Hub id or a folder")
-            add("--problems", required=True)
-            add("--k", type=_count, default=1 if run is _collect else 8, help="tries per problem")
-        if run is _collect:
-            add("--examples", help="trajectories to show in the teacher's prompt")
-        if run in (_rank, _stitch):
-            add("--trajectories", required=True)
-        if run is _rank:
-            add("--top", type=_count, required=True, help="how many to keep")
-            add("--prm", help="a process reward model (default: a heuristic)")
-            add("--trust-remote-code", action="store_true", help="let the PRM's own code run")
+
+    def add_command(name: str, run: Callable[..., None], summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, epilog=epilog, allow_abbrev=False)
+        command.set_defaults(run=run, model=None)
+        command.add_argument("--out", required=True, type=Path, help="a new JSON Lines file")
+        return command
+
+    summary = "sample trajectories from a teacher, and keep the right ones"
+    command = add_command("collect", _collect, summary)
+    _add_sampling_flags(command, default_k=1)
+    command.add_argument("--examples", help="trajectories to show in the teacher's prompt")
+
+    summary = "keep the best trajectories"
+    command = add_command("rank", _rank, summary)
+    _add_trajectory_flags(command)
+    command.add_argument("--top", type=_count, required=True, help="how many to keep")
+    command.add_argument("--prm", help="a process reward model (default: a heuristic)")
+    command.add_argument(
+        "--trust-remote-code", action="store_true", help="let the PRM's own code run"
+    )
+
+    summary = "splice calls into solutions that were written without a tool"
+    command = add_command("stitch", _stitch, summary)
+    _add_trajectory_flags(command)
+
+    summary = "join problem sets, leaving out repeats and all that is in --eval-problems"
+    command = add_command("mix", _mix, summary)
+    command.add_argument("sources", nargs="+", metavar="SOURCE[=QUOTA]")
+
+    summary = "drop the problems that a model always or never solves"
+    command = add_command("filter", _filter, summary)
+    _add_sampling_flags(command, default_k=8)
     return parser
+
+
+def _add_sampling_flags(command: argparse.ArgumentParser, default_k: int) -> None:
+    command.add_argument("--limit", type=_count, help="use only the first rows")
+    command.add_argument("--model", required=True, help="a Hub id or a folder")
+    command.add_argument("--problems", required=True)
+    command.add_argument("--k", type=_count, default=default_k, help="tries per problem")
+
+
+def _add_trajectory_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--limit", type=_count, help="use only the first rows")
+    command.add_argument("--trajectories", required=True)
+
+
+def _config(model: str | None, flags: list[str]) -> Config:
+    """Parse the flags of train.py. For a model in a run folder, they default to that run's."""
+    if not model:
+        return parse_config(flags, {})
+    cfg = parse_config(flags, episode_settings(model))
+    return replace(cfg, model=model)
 
 
 def _main() -> None:
     args, other_flags = _parser().parse_known_args()
     with exit_on_bad_input():
-        cfg = parse_config(other_flags, episode_settings(args.model) if args.model else {})
-        cfg = replace(cfg, model=args.model or cfg.model)
+        cfg = _config(args.model, other_flags)
         if cfg.dry_run:
             raise ValueError("--dry-run belongs to train.py. To try things out, pass --limit 1.")
         if args.out.exists():

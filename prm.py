@@ -3,8 +3,6 @@
 A process reward model (PRM) judges every step, not only the answer. In the interface of
 ReasonFlux-PRM, each step ends with a separator token, and at that token the model gives two logits,
 for "bad" and "good". A trajectory's score is the mean chance of "good".
-
-Imports: torch and transformers; ranks.py for the device.
 """
 
 import re
@@ -15,56 +13,100 @@ from transformers import AutoModel, AutoTokenizer, PretrainedConfig
 
 from ranks import best_device
 
-_Message = dict[str, Any]
-_SEPARATOR = "<extra_0>"
 HEURISTIC = "words of reasoning per call, up to 100, times the share of calls with no error"
+
+_Message = dict[str, Any]
+_ENOUGH_WORDS = 100
+_ERROR_LINE = re.compile(r"^\w*(Error|Exception)\b", re.MULTILINE)
+_BLANK_LINE = re.compile(r"\n\s*\n")
+_SEPARATOR = "<extra_0>"
 
 
 def heuristic_score(messages: list[_Message]) -> float:
-    """No judge of the reasoning. It prefers what the paper does: think first, then call well."""
+    """Score a trajectory from 0 to 1 with no model, by the rule that `HEURISTIC` states.
+
+    It cannot judge the reasoning. It prefers what the paper does: think first, then call well.
+    """
     outputs = [message["content"] for message in messages if message["role"] == "tool"]
-    words = sum(len(m["content"].split()) for m in messages if m["role"] == "assistant")
-    clean = sum(not re.search(r"^\w*(Error|Exception)\b", output, re.M) for output in outputs)
-    return min(words / len(outputs), 100) / 100 * clean / len(outputs) if outputs else 0.0
+    replies = [message["content"] for message in messages if message["role"] == "assistant"]
+    calls = len(outputs)
+    if calls == 0:
+        return 0.0
+    words = sum(len(reply.split()) for reply in replies)
+    reasoning = min(words / calls, _ENOUGH_WORDS) / _ENOUGH_WORDS
+    clean_calls = sum(not _ERROR_LINE.search(output) for output in outputs)
+    return reasoning * clean_calls / calls
 
 
 class ProcessRewardModel:
+    """A PRM with the interface of ReasonFlux-PRM, loaded from a Hub id or a folder."""
+
     def __init__(self, name: str, dtype: torch.dtype, trust_remote_code: bool = False) -> None:
         config, _ = PretrainedConfig.get_config_dict(name)
-        if "auto_map" in config and not trust_remote_code:  # or it would load without its head
+        # If its code may not run, such a model would load in silence without its scoring head.
+        if "auto_map" in config and not trust_remote_code:
             raise ValueError(
                 f"{name} comes with Python code of its own, which would run as you. Read that "
                 "code, then pass --trust-remote-code."
             )
-        trust = {"trust_remote_code": trust_remote_code}
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(name, **trust)
-        separator = self._tokenizer.encode(_SEPARATOR, add_special_tokens=False)
-        if len(separator) != 1:
+
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code
+        )
+        separator_ids = self._tokenizer.encode(_SEPARATOR, add_special_tokens=False)
+        if len(separator_ids) != 1:
             raise ValueError(f"{name} has no token {_SEPARATOR}. Use a PRM like ReasonFlux-PRM.")
-        self._separator = separator[0]
-        self._model = AutoModel.from_pretrained(name, dtype=dtype, **trust).to(best_device()).eval()
+        self._separator_id = separator_ids[0]
+
+        model = AutoModel.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code)
+        self._model = model.to(best_device()).eval()
 
     @torch.no_grad()
     def score(self, messages: list[_Message]) -> float | None:
-        """None if the trajectory is longer than the model can read."""
-        first = [message["role"] for message in messages].index("user")
-        solution = "\n\n".join(map(_as_text, messages[first + 1 :])).replace(_SEPARATOR, "")
-        steps = [step.strip() + _SEPARATOR for step in re.split(r"\n\s*\n", solution.strip())]
-        question = {"role": "user", "content": messages[first]["content"].replace(_SEPARATOR, "")}
-        chat = [question, {"role": "assistant", "content": "".join(steps)}]
-        text = self._tokenizer.apply_chat_template(chat, tokenize=False)
+        """Return the mean chance that a step is good, or None if the trajectory is too long."""
+        text = self._tokenizer.apply_chat_template(_question_and_steps(messages), tokenize=False)
         tokens = self._tokenizer.encode(text, add_special_tokens=False, return_tensors="pt")
-        if tokens.shape[1] > self._model.config.max_position_embeddings:
+        length = tokens.shape[1]  # The tokens are (1, T).
+        if length > self._model.config.max_position_embeddings:
             return None
-        logits = self._model(input_ids=tokens.to(best_device()), use_cache=False)[0][0].cpu()
-        if logits.shape != (tokens.shape[1], 2):
+
+        outputs = self._model(input_ids=tokens.to(best_device()), use_cache=False)
+        batch_logits = outputs[0]  # (1, T, 2)
+        logits = batch_logits[0].cpu()  # (T, 2)
+        if logits.shape != (length, 2):
             raise ValueError("--prm must give two logits for each token, as ReasonFlux-PRM does.")
-        return logits[tokens[0] == self._separator].float().softmax(-1)[:, 1].mean().item()
+
+        ends_a_step = tokens[0] == self._separator_id  # (T,)
+        chances = logits[ends_a_step].float().softmax(dim=-1)  # (steps, 2): bad, good
+        return chances[:, 1].mean().item()
+
+
+def _question_and_steps(messages: list[_Message]) -> list[_Message]:
+    """Return the chat that a PRM reads: the question, then all that follows it as one reply.
+
+    Each paragraph of the reply is a step, and ends with the separator.
+    """
+    roles = [message["role"] for message in messages]
+    question_index = roles.index("user")
+    question = messages[question_index]["content"]
+    solution = "\n\n".join(_as_text(message) for message in messages[question_index + 1 :])
+
+    # A separator that is in the text already would count as the end of a step.
+    question = question.replace(_SEPARATOR, "")
+    solution = solution.replace(_SEPARATOR, "")
+
+    steps = _BLANK_LINE.split(solution.strip())
+    reply = "".join(step.strip() + _SEPARATOR for step in steps)
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
 
 
 def _as_text(message: _Message) -> str:
+    """Return a message as plain text, with its code or its tool output in fenced blocks."""
     if message["role"] == "tool":
         return f"```output\n{message['content']}\n```"
-    calls = [call["function"]["arguments"] for call in message.get("tool_calls", ())]
-    code = [f"```python\n{call.get('code', call)}\n```" for call in calls]
-    return "\n".join([message["content"], *code])
+    parts = [message["content"]]
+    for call in message.get("tool_calls", ()):
+        arguments = call["function"]["arguments"]
+        code = arguments.get("code", arguments)  # Another tool's call is shown as its arguments.
+        parts.append(f"```python\n{code}\n```")
+    return "\n".join(parts)

@@ -5,8 +5,6 @@
 This is the baseline that DemyAgent beats. Such a writer never chose to call, never read an output
 and never met an error, so a student cannot learn any of that. ReTool's authors had a model rewrite
 the steps; here a rule finds the arithmetic. The outputs are real.
-
-Imports: chat.py for the form of a call; sandbox.py.
 """
 
 import re
@@ -16,42 +14,72 @@ from chat import call_message
 from sandbox import Sandbox
 
 _Message = dict[str, Any]
-_NUMBER = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+"
-_TERM = rf"\(*\\?\$?(?:{_NUMBER})\)*"
-_SIGN = r" ?(?:[-+*/×÷]|\\times|\\cdot|\\div| x(?= )) ?"
-_SUM = re.compile(
-    rf"(?:<<([-+*/().\d ]+)=[^<>]*>>"  # GSM8K marks its own: 48/2 = <<48/2=24>>24
-    rf"|(?<![\w.,^/*+)}}-])(?<![-+*/] )({_TERM}(?:{_SIGN}{_TERM}){{1,20}}) ?= ?(?!\$?<<))"
-    rf"(?=\\?\$?(-?(?:{_NUMBER})))"
-)
-_TO_PYTHON = {r"\\times|\\cdot|[×x]": "*", r"\\div|÷": "/", r"[\\$,]": ""}
+
+_NUMBER = r"(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"  # 1,000 or 12.5 or .5
+_DOLLAR = r"\\?\$?"  # $ or \$ or nothing
+_TERM = rf"\(*{_DOLLAR}{_NUMBER}\)*"  # 3 or ($3 or 3))
+_OPERATOR = r" ?(?:[-+*/×÷]|\\times|\\cdot|\\div| x(?= )) ?"
+_EXPRESSION = rf"{_TERM}(?:{_OPERATOR}{_TERM}){{1,20}}"  # 3 \times (1,000 + 2)
+
+# GSM8K marks its arithmetic, as in "48/2 = <<48/2=24>>24".
+_MARKED = r"<<(?P<marked>[-+*/().\d ]+)=[^<>]*>>"
+
+# Other text has only "48/2 = 24". Such a match must not begin inside a longer expression, as
+# "3 * 2" would in "2x + 3 * 2". And where a mark follows, the mark is used instead.
+_NOT_MID_EXPRESSION = r"(?<![\w.,^/*+)}-])(?<![-+*/] )"
+_NO_MARK_FOLLOWS = r"(?!\$?<<)"
+_WRITTEN = rf"{_NOT_MID_EXPRESSION}(?P<written>{_EXPRESSION}) ?= ?{_NO_MARK_FOLLOWS}"
+
+# The result is only looked ahead at, so a match ends just before it. The call goes there.
+_RESULT = rf"(?={_DOLLAR}(?P<result>-?{_NUMBER}))"
+_CALCULATION = re.compile(rf"(?:{_MARKED}|{_WRITTEN}){_RESULT}")
 
 
 def stitch(reply: str, sandbox: Sandbox, max_calls: int) -> list[_Message]:
-    """The reply as turns. A sum becomes a call only if Python gets what the text says."""
+    """Split a reply into messages, with a call and its output before each calculated result.
+
+    A calculation becomes a call only if Python gets the result that the text states.
+    """
     messages: list[_Message] = []
-    start = 0
-    for found in _SUM.finditer(reply):
-        if len(messages) == 2 * max_calls:
+    calls = 0
+    used_up_to = 0  # The reply before this position is in `messages` already.
+    for calculation in _CALCULATION.finditer(reply):
+        if calls == max_calls:
             break
-        expression = found[1] or found[2]
-        for pattern, python in _TO_PYTHON.items():
-            expression = re.sub(pattern, python, expression)
-        result = sandbox.run(code := f"print({expression.strip()})")
-        stated = float(found[3].replace(",", ""))
-        if result.ok and _agrees(result.stdout, stated):
-            prose = _unmarked(reply[start : found.end()]).strip()
-            messages += [call_message(prose, code), {"role": "tool", "content": result.stdout[:-1]}]
-            start = found.end()
-    return [*messages, {"role": "assistant", "content": _unmarked(reply[start:])}]
+        expression = calculation["marked"] or calculation["written"]
+        code = f"print({_to_python(expression)})"
+        result = sandbox.run(code)
+        stated = float(calculation["result"].replace(",", ""))
+        if not result.ok or not _agrees(result.stdout, stated):
+            continue
+
+        prose = _without_marks(reply[used_up_to : calculation.end()]).strip()
+        messages.append(call_message(prose, code))
+        messages.append({"role": "tool", "content": result.stdout.removesuffix("\n")})
+        calls += 1
+        used_up_to = calculation.end()
+    messages.append({"role": "assistant", "content": _without_marks(reply[used_up_to:])})
+    return messages
+
+
+def _to_python(expression: str) -> str:
+    """Rewrite arithmetic as Python: "$1,000 x 2" becomes "1000 * 2"."""
+    expression = re.sub(r"\\times|\\cdot|[×x]", "*", expression)
+    expression = re.sub(r"\\div|÷", "/", expression)
+    expression = re.sub(r"[\\$,]", "", expression)
+    return expression.strip()
 
 
 def _agrees(printed: str, stated: float) -> bool:
+    """Say whether Python printed the stated number, up to floating-point error."""
     try:
-        return abs(float(printed) - stated) <= 1e-9 * max(1, abs(stated))
+        computed = float(printed)
     except ValueError:
         return False
+    tolerance = 1e-9 * max(1, abs(stated))
+    return abs(computed - stated) <= tolerance
 
 
-def _unmarked(text: str) -> str:
+def _without_marks(text: str) -> str:
+    """Remove GSM8K's marks, such as "<<48/2=24>>"."""
     return re.sub(r"<<[^<>]*>>", "", text)
