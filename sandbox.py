@@ -1,30 +1,151 @@
-"""sandbox.py: run a model's Python where it can harm nothing.
+r"""sandbox.py: run a model's Python where it can harm nothing.
 
-    >>> run_python("x = 6\\nx * 7").stdout
-    '42\\n'
+Each call runs in a new process, which on Linux is walled off from your files and the network.
 
-A program that fails raises nothing here: its error comes back as text that the model can act on.
-Starting Python and importing sympy would take most of a call's time, so that is done once:
+    >>> run_python("x = 6\nx * 7").stdout
+    '42\n'
 
-    caller -> server     has no environment variables of ours; imports numpy and sympy
-              -> worker  one for each call that runs at the same time; keeps the clock
-                 -> child    a new one for each call; takes its limits, then runs the code
+Code that fails raises nothing here. Its error comes back as text, which the model reads and can
+act on. Code that runs too long is killed, and that comes back as text too. Either way, `ok` is
+False, and what the code had printed by then is kept.
 
-Each arrow but the first is a fork. Only the child reads the code, so no call leaves a trace in the
-next. Server and workers end when the caller's sockets close, as they do even on SIGKILL.
-
-On Linux the code is walled in, with no need for root. A worker enters namespaces, in which it has
-no network, no processes but its own, and no files but Python's. Containers often forbid those, and
-then Landlock denies the child as much of the same as it can. `protections()` says what holds here.
-Neither wall stops a program that exploits a fault in the kernel.
-
-Imports: the standard library only.
+    >>> run_python("x = 0\n1 / x").stderr
+    'Line 2: 1 / x\nZeroDivisionError: division by zero\n'
+    >>> run_python("while True: pass", timeout=0.5).stderr
+    'TimeoutError: the code ran for more than 0.5 seconds\n'
 """
 
-from __future__ import annotations
-
-import _signal
 import ast
+import os
+import re
+import signal
+import sys
+import traceback
+from dataclasses import dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Result:
+    stdout: str  # what the program printed, even if it then failed
+    stderr: str  # its error, if it had one
+    ok: bool  # it ended by itself, with exit status 0
+    timed_out: bool  # it was killed for taking too long
+
+
+def run_python(
+    code: str,
+    *,
+    stdin: str = "",  # what `input()` reads
+    timeout: float = 10.0,  # seconds until the program is killed
+    echo: bool = True,  # print the value of a last bare expression, as a notebook does
+    max_output: int = 4096,  # bytes kept of stdout, and of stderr; the middle is cut out
+    memory_mb: int = 2048,  # past this, the program gets a MemoryError
+) -> Result:
+    """Run `code` in a new process, and wait for its result."""
+    return _shared_runner.run(code, stdin, timeout, echo, max_output, memory_mb)
+
+
+class Sandbox:
+    """Runs up to `workers` programs at once. The rest wait, which does not count as their time.
+
+    `timeout` and `defaults` are arguments of `run_python`. A call's `options` override them.
+    """
+
+    def __init__(self, workers: int | None = None, timeout: float = 10.0, **defaults: Any) -> None:
+        self._threads = ThreadPoolExecutor(workers or os.cpu_count())
+        self._runner = _Runner()  # starts a process for each call, and kills it at the timeout
+        self._defaults = _RUN_PYTHON_DEFAULTS | {"timeout": timeout} | defaults
+
+    def submit(self, code: str, **options: Any) -> "Future[Result]":
+        """Start a call and return at once, so that the model can go on with other episodes."""
+        options = self._defaults | options
+        return self._threads.submit(self._runner.run, code, **options)
+
+    def run(self, code: str, **options: Any) -> Result:
+        """Start a call and wait for its result."""
+        return self.submit(code, **options).result()
+
+    def protections(self) -> dict[str, bool]:
+        """Say what is guarded on this machine: files, the network, memory and so on."""
+        return self._runner.protections()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        # Queued calls are dropped. Running ones may finish, unless we leave because of an error.
+        self._threads.shutdown(wait=error_type is None, cancel_futures=True)
+        self._runner.close()
+
+
+def _execute(code: str, echo: bool, variables: dict[str, Any]) -> int:
+    """Run the code inside the call's new process. Return its exit status, which is 0 for ok."""
+    try:
+        program = ast.parse(code, "<code>")
+        # A model often ends with `x * 7` and no print. Set that aside, to print its value.
+        last_expression = None
+        if echo and program.body and isinstance(program.body[-1], ast.Expr):
+            last_expression = ast.Expression(program.body[-1].value)
+            program.body.pop()
+        exec(compile(program, "<code>", "exec"), variables)
+        if last_expression is not None:
+            value = eval(compile(last_expression, "<code>", "eval"), variables)
+            sys.displayhook(value)  # prints repr(value), or nothing for None
+    except SystemExit as stop:  # the code called exit()
+        return _exit_status(stop)
+    except BaseException as error:  # any error, a SyntaxError too, becomes text
+        _write_stderr(_short_traceback(error, code))
+        return 1
+    return 0
+
+
+def _short_traceback(error: BaseException, code: str) -> str:
+    """Show the program's last three lines that led to the error, and then the error."""
+    line_numbers = []
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        in_program = frame.f_code.co_filename == "<code>"  # a library's lines would not help
+        if in_program and number not in line_numbers:
+            line_numbers.append(number)
+    lines = re.split(r"\r\n|\r|\n", code)
+    text = ""
+    for number in line_numbers[-3:]:
+        text += f"Line {number}: {lines[number - 1].strip()}\n"
+    text += "".join(traceback.format_exception_only(error))
+    text += _note_on_limit(error)  # says so if the sandbox's limit on memory or processes was hit
+    return _without_host_paths(text)
+
+
+def _result(stdout: str, stderr: str, status: int, timed_out: bool, timeout: float) -> Result:
+    """Build the Result once the process is gone. A killed process wrote no error, so add one."""
+    if timed_out:
+        stderr += f"TimeoutError: the code ran for more than {timeout:g} seconds\n"
+    elif status < 0:  # it crashed, and the status is minus the number of the signal
+        stderr += f"The process was killed: {signal.strsignal(-status)}\n"
+    elif status > 0 and not stderr:
+        stderr = f"The process exited with status {status}\n"
+    ok = status == 0 and not timed_out
+    return Result(stdout, stderr, ok=ok, timed_out=timed_out)
+
+
+# ==================================================================================================
+# THE LESSON ENDS HERE. The rest is machinery, which makes a call fast and walls it in.
+# ==================================================================================================
+#
+# Starting Python and importing sympy would take most of a call's time, so that is done once:
+#
+#     caller -> server     has no environment variables of ours; imports numpy and sympy
+#               -> worker  one for each call that runs at the same time; keeps the clock
+#                  -> child    a new one for each call; takes its limits, then runs `_execute`
+#
+# The server is this file, run as a script. Each arrow but the first is a fork. Only the child reads
+# the code, so no call leaves a trace in the next. Server and workers end when the caller's sockets
+# close, as they do even on SIGKILL.
+#
+# Three parts follow: the caller's side; the server, its workers and their children; and the walls.
+
+# ruff: noqa: E402 (the machinery's imports stand with the machinery)
+import _signal
 import atexit
 import contextlib
 import ctypes
@@ -33,21 +154,15 @@ import importlib
 import json
 import marshal
 import math
-import os
-import re
 import resource
 import select
-import signal
 import socket
-import sys
 import time
-import traceback
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from types import ModuleType
+from typing import IO
 
 if __name__ != "__main__":  # the server does without these: they add work to every fork
     import subprocess
@@ -55,10 +170,22 @@ if __name__ != "__main__":  # the server does without these: they add work to ev
     import threading
     from concurrent.futures import Future, ThreadPoolExecutor
 
-_MAX_FILE_BYTES = 64 << 20  # output goes to files too, so this also ends an endless print
-_MAX_DISK_BYTES = 256 << 20
+_MB = 1 << 20
+_MAX_FILE_BYTES = 64 * _MB  # output goes to files too, so this also ends an endless print
+_MAX_DISK_BYTES = 256 * _MB
+_MAX_FILES = 10_000
 _MAX_PROCESSES = 64  # threads count too
+_MAX_MESSAGE_BYTES = 64  # between caller and worker: a timeout one way, a status the other
+_ON_LINUX = sys.platform == "linux"
+
+
+# --------------------------------------------------------------------------------------------------
+# Part 1. The caller's side
+# --------------------------------------------------------------------------------------------------
+
+_RUN_PYTHON_DEFAULTS: dict[str, Any] = run_python.__kwdefaults__ or {}
 _PRELOADED = ["numpy", "sympy"]
+_WORKER_GRACE_SECONDS = 60  # a worker that is silent this long after the timeout counts as dead
 _ENVIRONMENT = {
     "PATH": os.defpath,
     "CUDA_VISIBLE_DEVICES": "",
@@ -78,131 +205,110 @@ _RISKS = {  # each protection, and what a program can do where it is missing
 _warned: set[str] = set()
 
 
-@dataclass(frozen=True)
-class Result:
-    stdout: str
-    stderr: str
-    ok: bool  # the program ended by itself with status 0
-    timed_out: bool
-
-
-def run_python(
-    code: str,
-    *,
-    stdin: str = "",
-    timeout: float = 10.0,
-    echo: bool = True,
-    max_output: int = 4096,
-    memory_mb: int = 2048,
-) -> Result:
-    """Run `code`. With `echo`, a last bare expression is printed, as in a notebook.
-
-    Of each stream, `max_output` bytes are kept: the head and the tail, around a note of the cut.
-    """
-    return _shared._call(code, stdin, timeout, echo, max_output, memory_mb)
-
-
 def protections() -> dict[str, bool]:
-    """Which of files, network, signals, processes, disk and memory are guarded on this machine."""
-    return _shared.protections()
+    """Say which of files, network, signals, processes, disk and memory are guarded here."""
+    return _shared_runner.protections()
 
 
-class Sandbox:
-    """Runs up to `workers` programs at once. Time spent in the queue is not charged to a program.
+class _Runner:
+    """Hands each call to a server, and reads back what it printed. Threads may share one."""
 
-    `timeout` and `defaults` are arguments of `run_python`; a single call may override them.
-    """
-
-    def __init__(self, workers: int | None = None, timeout: float = 10.0, **defaults: Any) -> None:
-        self._pool = ThreadPoolExecutor(workers or os.cpu_count())
-        self._defaults = {**(run_python.__kwdefaults__ or {}), "timeout": timeout, **defaults}
+    def __init__(self) -> None:
         # A small process forks in half the time, so code that needs no library has its own server.
-        self._small, self._large = _Server([]), _Server(_PRELOADED)
+        self._small = _Server(preload=[])
+        self._large = _Server(preload=_PRELOADED)
 
-    def submit(self, code: str, **options: Any) -> Future[Result]:
-        return self._pool.submit(self._call, code, **(self._defaults | options))
-
-    def run(self, code: str, **options: Any) -> Result:
-        return self.submit(code, **options).result()
-
-    def protections(self) -> dict[str, bool]:
-        return self._small.protections()
-
-    def __enter__(self) -> Sandbox:
-        return self
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        self._pool.shutdown(wait=error_type is None, cancel_futures=True)
-        self._small.close()
-        self._large.close()
-
-    def _call(
+    def run(
         self, code: str, stdin: str, timeout: float, echo: bool, max_output: int, memory_mb: int
     ) -> Result:
         if not (0 < timeout < math.inf and max_output >= 0 and memory_mb > 0):
             raise ValueError("timeout, max_output and memory_mb are limits. Pass numbers above 0.")
-        server = self._large if any(name in code for name in _PRELOADED) else self._small
+        names_a_library = any(name in code for name in _PRELOADED)
+        server = self._large if names_a_library else self._small
         job = marshal.dumps([str(code), bool(echo), float(timeout), int(memory_mb)])
-        typed = stdin.encode(errors="replace")
+        stdin_bytes = stdin.encode(errors="replace")
         for _ in range(2):  # if the worker has died, a new one tries once more
-            with _file(job) as task, _file(typed) as given, _file() as out, _file() as err:
-                if reply := server.ask(timeout, [task, given, out, err]):
+            with (
+                _nameless_file(job) as job_file,
+                _nameless_file(stdin_bytes) as stdin_file,
+                _nameless_file() as stdout_file,
+                _nameless_file() as stderr_file,
+            ):
+                reply = server.ask(timeout, [job_file, stdin_file, stdout_file, stderr_file])
+                if reply:
                     status, timed_out = json.loads(reply)
-                    return _result(status, timed_out, out, err, timeout, max_output)
+                    stdout, stderr = _read_output(stdout_file, stderr_file, max_output)
+                    return _result(stdout, stderr, status, timed_out, timeout)
         return Result("", "The sandbox died while it ran this code\n", ok=False, timed_out=False)
 
+    def protections(self) -> dict[str, bool]:
+        return self._small.protections()
 
-# The caller's side.
+    def close(self) -> None:
+        self._small.close()
+        self._large.close()
 
 
 class _Server:
     """Starts a server when it is first needed, and again if it has died."""
 
     def __init__(self, preload: list[str]) -> None:
-        self._preload, self._lock, self._closed = preload, threading.RLock(), False
+        self._preload = preload
+        self._lock = threading.RLock()
+        self._closed = False
         self._process: subprocess.Popen[bytes] | None = None
-        self._workers: dict[socket.socket, object] = {}  # each with the server that forked it
+        # We know a worker by its socket. Each is kept with the server process that forked it.
+        self._workers: dict[socket.socket, object] = {}
         self._idle: list[socket.socket] = []
 
     def protections(self) -> dict[str, bool]:
         with self._lock:
             self._start()
-            return dict(self._active)
+            return dict(self._protections)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._drop(*self._workers)
+            self._drop(list(self._workers))
             self._stop(at_once=False)
 
     def ask(self, timeout: float, files: list[IO[bytes]]) -> bytes:
-        """Have a worker run a call. An empty reply means that it died."""
+        """Have a worker run a call, and return its reply. An empty reply means that it died."""
         with self._lock:
-            worker, reply = self._idle.pop() if self._idle else self._new_worker(), b""
+            worker = self._idle.pop() if self._idle else self._new_worker()
+        reply = b""
         try:
             with contextlib.suppress(OSError):
-                worker.settimeout(timeout + 60)
-                socket.send_fds(worker, [str(timeout).encode()], [f.fileno() for f in files])
-                reply = worker.recv(64)
+                worker.settimeout(timeout + _WORKER_GRACE_SECONDS)
+                descriptors = [file.fileno() for file in files]
+                socket.send_fds(worker, [str(timeout).encode()], descriptors)
+                reply = worker.recv(_MAX_MESSAGE_BYTES)
         finally:
             with self._lock:
                 if reply:
                     self._idle.append(worker)
-                else:  # what killed it may have killed the others, and be killing the server
-                    if self._workers.get(worker) is self._process:
-                        self._stop(at_once=True)
-                    self._drop(worker, *self._idle)
+                else:
+                    self._clear_up_after(worker)
         return reply
 
     def _new_worker(self) -> socket.socket:
+        """Ask the server for a worker, by sending it the socket that the worker is to listen on."""
         self._start()
-        worker, theirs = socket.socketpair()
-        with theirs, contextlib.suppress(OSError):  # then `worker` reads as dead
-            socket.send_fds(self._socket, [b"w"], [theirs.fileno()])
+        worker, their_end = socket.socketpair()
+        with their_end, contextlib.suppress(OSError):  # if this fails, `worker` reads as dead
+            socket.send_fds(self._socket, [b"w"], [their_end.fileno()])
         self._workers[worker] = self._process
         return worker
 
-    def _drop(self, *workers: socket.socket) -> None:
+    def _clear_up_after(self, dead_worker: socket.socket) -> None:
+        """Give up a dead worker, and with it the idle ones and its server."""
+        # What killed it may have killed the others, and be killing the server.
+        if self._workers.get(dead_worker) is self._process:
+            self._stop(at_once=True)
+        self._drop([dead_worker, *self._idle])
+
+    def _drop(self, workers: list[socket.socket]) -> None:
+        """Close these workers' sockets, which ends them."""
         for worker in workers:
             with contextlib.suppress(OSError):
                 worker.shutdown(socket.SHUT_RDWR)  # wakes a thread that is waiting on it
@@ -211,32 +317,24 @@ class _Server:
         self._idle = [worker for worker in self._idle if worker in self._workers]
 
     def _start(self) -> None:
+        """Start the server, unless it is running."""
         if self._closed:
             raise RuntimeError("this Sandbox is closed. Make a new one.")
         if self._process and self._process.poll() is None:
             return
         self._stop(at_once=True)
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-sPuB", "-X", "utf8", __file__, tempfile.gettempdir()]
-            self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), *self._preload],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                cwd="/",
-                env=_ENVIRONMENT,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
-            )
-        if not (greeting := self._socket.recv(4096)):
+        self._socket, their_end = socket.socketpair()
+        with their_end:
+            self._process = _launch_server(their_end.fileno(), self._preload)
+        greeting = self._socket.recv(4096)
+        if not greeting:
             self._stop(at_once=True)
             raise RuntimeError("the sandbox's server did not start. Its error is shown above.")
-        self._active: dict[str, bool] = json.loads(greeting)
-        for name in sorted({name for name in _RISKS if not self._active[name]} - _warned):
-            _warned.add(name)
-            warnings.warn(f"on this system, sandboxed code can {_RISKS[name]}.", stacklevel=1)
+        self._protections: dict[str, bool] = json.loads(greeting)
+        _warn_of_missing(self._protections)
 
     def _stop(self, at_once: bool) -> None:
+        """End the server. Unless `at_once`, it first waits for its workers."""
         if self._process:
             self._socket.close()
             if at_once:
@@ -245,107 +343,185 @@ class _Server:
         self._process = None
 
 
-def _file(content: bytes = b"") -> IO[bytes]:
-    """A file with no name, so that nothing is left of it however we end."""
-    in_memory = hasattr(os, "memfd_create")
-    file = open(os.memfd_create("sandbox"), "w+b") if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+def _launch_server(descriptor: int, preload: list[str]) -> "subprocess.Popen[bytes]":
+    """Run this file as a script. Its path serves whether it was copied alone or installed."""
+    # -s and -P keep the user's packages and this file's folder out of the program's imports.
+    # -u saves what a killed program had printed, and -B writes no .pyc files.
+    python = [sys.executable, "-sPuB", "-X", "utf8"]
+    arguments = [tempfile.gettempdir(), str(descriptor)] + preload
+    return subprocess.Popen(
+        python + [__file__] + arguments,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        cwd="/",
+        env=_ENVIRONMENT,
+        pass_fds=[descriptor],
+        start_new_session=True,  # out of reach of the terminal's Ctrl-C
+    )
+
+
+def _warn_of_missing(guarded: dict[str, bool]) -> None:
+    """Warn of each missing protection, once in a process's life."""
+    for name in sorted(_RISKS):
+        if not guarded[name] and name not in _warned:
+            _warned.add(name)
+            warnings.warn(f"on this system, sandboxed code can {_RISKS[name]}.", stacklevel=1)
+
+
+def _nameless_file(content: bytes = b"") -> IO[bytes]:
+    """Open a file with no name, so that nothing is left of it however we end."""
+    file: IO[bytes]
+    if hasattr(os, "memfd_create"):
+        file = open(os.memfd_create("sandbox"), "w+b")  # noqa: SIM115 (it lies in memory)
+    else:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
     file.write(content)
     file.seek(0)
     return file
 
 
-def _result(
-    status: int, timed_out: bool, out: IO[bytes], err: IO[bytes], timeout: float, max_output: int
-) -> Result:
-    stdout, stderr = _head_and_tail(out, max_output), _head_and_tail(err, max_output)
-    if max(out.seek(0, os.SEEK_END), err.seek(0, os.SEEK_END)) >= _MAX_FILE_BYTES:
-        stderr += f"The code printed more than {_MAX_FILE_BYTES >> 20} MB\n"
-    if timed_out:
-        stderr += f"TimeoutError: the code ran for more than {timeout:g} seconds\n"
-    elif status < 0:
-        stderr += f"The process was killed: {signal.strsignal(-status)}\n"
-    elif status and not stderr:
-        stderr = f"The process exited with status {status}\n"
-    return Result(stdout, stderr, ok=status == 0 and not timed_out, timed_out=timed_out)
+def _read_output(stdout_file: IO[bytes], stderr_file: IO[bytes], limit: int) -> tuple[str, str]:
+    """Read what a program wrote to stdout and to stderr, up to `limit` bytes of each."""
+    stdout = _head_and_tail(stdout_file, limit)
+    stderr = _head_and_tail(stderr_file, limit)
+    if max(_size(stdout_file), _size(stderr_file)) >= _MAX_FILE_BYTES:
+        stderr += f"The code printed more than {_MAX_FILE_BYTES // _MB} MB\n"
+    return stdout, stderr
 
 
 def _head_and_tail(file: IO[bytes], limit: int) -> str:
-    size = file.seek(0, os.SEEK_END)
+    """Read a file. Of one over `limit` bytes, read the two ends and mark the cut."""
+    size = _size(file)
     file.seek(0)
     if size <= limit:
         return file.read(size).decode(errors="replace")
-    head = file.read(limit // 2).decode(errors="replace")
-    file.seek(size - limit // 2)
-    tail = file.read(limit // 2).decode(errors="replace")
+    half = limit // 2
+    head = file.read(half).decode(errors="replace")
+    file.seek(size - half)
+    tail = file.read(half).decode(errors="replace")
     return f"{head}\n... output cut ...\n{tail}"
 
 
-# The server, its workers and their children.
+def _size(file: IO[bytes]) -> int:
+    return file.seek(0, os.SEEK_END)
 
 
-def _serve(caller: socket.socket, preload: list[str]) -> None:
-    linux = sys.platform == "linux"
-    walled = linux and os.waitpid(_fork(_try_namespaces), 0)[1] == 0
-    landlock = _landlock_version() if linux and not walled else 0
-    active = {"files": walled or landlock > 0, "network": walled, "signals": walled or landlock > 5}
-    counted = walled and (os.getuid() != 0 or _has_own_pid_max())
-    active |= {"processes": counted, "disk": walled, "memory": linux}
-    for name in preload:
-        with contextlib.suppress(ImportError):
-            importlib.import_module(name)
-    if sympy := sys.modules.get("sympy"):  # it imports much of itself only when it is first used
-        sympy.simplify(sympy.solve(sympy.Symbol("x") ** 2 - 2)[0] + 1)
+# --------------------------------------------------------------------------------------------------
+# Part 2. The server, its workers and their children
+# --------------------------------------------------------------------------------------------------
+#
+# `walled` says that namespaces work on this machine. Where they do not, `landlock` is the version
+# of Landlock to use in their place, or 0 for none. Part 3 explains both.
+
+_FILES_PER_CALL = 4  # the job, stdin, stdout and stderr
+_MAX_WORKER_DESCRIPTORS = 64  # a worker holds fewer than this
+_LIMIT_KINDS = 16 if _ON_LINUX else 0  # Linux numbers its RLIMIT_* from 0 to 15
+_STDERR = 2
+
+
+def _serve(caller: socket.socket, temp_folder: str, preload: list[str]) -> None:
+    """Be the server: tell the caller what is guarded, then fork a worker whenever it asks."""
+    walled = _ON_LINUX and _namespaces_work()
+    landlock = _landlock_version() if _ON_LINUX and not walled else 0
+    guarded = _what_is_guarded(walled, landlock)
+    _import_ahead(preload)
     with contextlib.suppress(OSError):  # if memory runs out, end us and not the trainer
         Path("/proc/self/oom_score_adj").write_text("1000")
     gc.freeze()  # or a collection would touch, and so copy, every page that a child shares with us
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # workers that end need no waiting for
-    caller.send(json.dumps(active).encode())
-    while descriptors := socket.recv_fds(caller, 1, 1)[1]:
+    caller.send(json.dumps(guarded).encode())
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(caller, bufsize=1, maxfds=1)
+        if not descriptors:  # the caller has gone
+            break
         with socket.socket(fileno=descriptors[0]) as connection:
-            _fork(_work, connection, caller, walled, landlock)
+            _fork(_work, connection, caller, temp_folder, walled, landlock)
     with contextlib.suppress(ChildProcessError):
         os.wait()  # for all of them, so that none is left when `close` returns
 
 
-def _work(caller: socket.socket, servers_own: socket.socket, walled: bool, landlock: int) -> None:
-    servers_own.close()
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    if walled:
-        _enter_namespaces()
-    if sys.platform == "linux":
-        _libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)  # so no child regains what it gives up
-        _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become our children
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 gets only signals that it handles
-    scratch = "/scratch" if walled else f"{sys.argv[1]}/sandbox-{os.urandom(8).hex()}"
-    os.environ["HOME"] = os.environ["TMPDIR"] = scratch
-    child_ended, writer = socket.socketpair()
-    writer.setblocking(False)
-    signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-    limits = _own_limits()  # a child can lower them, and the next would inherit that
-    while limits == _own_limits() and (message := socket.recv_fds(caller, 64, 4))[0]:
-        deadline, files = time.monotonic() + float(message[0]), message[1]
+def _import_ahead(names: list[str]) -> None:
+    """Import those of the libraries that are installed, so that every child starts with them."""
+    for name in names:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    sympy = sys.modules.get("sympy")
+    if sympy:  # it imports much of itself only when it is first used
+        roots = sympy.solve(sympy.Symbol("x") ** 2 - 2)
+        sympy.simplify(roots[0] + 1)
+
+
+def _work(
+    caller: socket.socket,
+    server_socket: socket.socket,
+    temp_folder: str,
+    walled: bool,
+    landlock: int,
+) -> None:
+    """Be a worker: for one call after another, fork a child, time it and clear up after it."""
+    server_socket.close()
+    _set_up_worker(walled)
+    scratch = _SCRATCH if walled else f"{temp_folder}/sandbox-{os.urandom(8).hex()}"
+    os.environ["HOME"] = scratch
+    os.environ["TMPDIR"] = scratch
+
+    # When a child ends, its signal makes `child_ended` readable, so `select` can wait for that.
+    child_ended, signal_writer = socket.socketpair()
+    signal_writer.setblocking(False)
+    signal.set_wakeup_fd(signal_writer.fileno(), warn_on_full_buffer=False)
+
+    # A child can lower our limits, and the next would inherit that. Then this worker ends.
+    limits_at_start = _current_limits()
+    while _current_limits() == limits_at_start:
+        timeout, files, _, _ = socket.recv_fds(caller, _MAX_MESSAGE_BYTES, _FILES_PER_CALL)
+        if not timeout:  # the caller has gone
+            break
+        deadline = time.monotonic() + float(timeout)
         if not walled:
             os.mkdir(scratch, 0o700)
         child = _fork(_run_child, files, scratch, walled, landlock)
         for file in files:
             os.close(file)
-        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            left = max(0, deadline - time.monotonic())
-            if select.select([caller, child_ended], [], [], left)[0] != [child_ended] or not left:
-                os.kill(child, signal.SIGKILL)  # the time is up, or the caller has gone
-                break
-            child_ended.recv(4096)
+        status, timed_out = _wait_or_kill(child, deadline, caller, child_ended)
         _end_descendants(child, walled)
         if not walled:
-            _remove(scratch)
-        caller.send(json.dumps([os.waitstatus_to_exitcode(ended[1]), not ended[0]]).encode())
+            _remove_folder(scratch)
+        caller.send(json.dumps([status, timed_out]).encode())
 
 
-def _own_limits() -> list[tuple[int, int]]:
-    return [resource.getrlimit(kind) for kind in range(16 if sys.platform == "linux" else 0)]
+def _set_up_worker(walled: bool) -> None:
+    """Enter the namespaces, and take charge of every process that a call may start."""
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # the server ignored it, but we wait for it
+    if walled:
+        _enter_namespaces()
+    if _ON_LINUX:
+        _libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)  # so no child regains what it gives up
+        _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become our children
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 gets only signals that it handles
+
+
+def _current_limits() -> list[tuple[int, int]]:
+    return [resource.getrlimit(kind) for kind in range(_LIMIT_KINDS)]
+
+
+def _wait_or_kill(
+    child: int, deadline: float, caller: socket.socket, child_ended: socket.socket
+) -> tuple[int, bool]:
+    """Wait for the child until the deadline. Return its exit status, and whether it timed out."""
+    while True:
+        ended, wait_status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(wait_status), False
+        seconds_left = max(0, deadline - time.monotonic())
+        readable, _, _ = select.select([caller, child_ended], [], [], seconds_left)
+        if readable != [child_ended] or seconds_left == 0:  # the time is up, or the caller has gone
+            os.kill(child, signal.SIGKILL)
+            return 0, True
+        child_ended.recv(4096)
 
 
 def _end_descendants(child: int, walled: bool) -> None:
+    """Kill every process that the call started, even those that have left the child's group."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(child, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):  # which says that none is left
@@ -359,7 +535,7 @@ def _end_descendants(child: int, walled: bool) -> None:
             os.wait()
 
 
-def _remove(folder: str) -> None:
+def _remove_folder(folder: str) -> None:
     try:
         os.rmdir(folder)
     except OSError:  # the program may have locked folders, or nested them too deep for Python
@@ -367,81 +543,110 @@ def _remove(folder: str) -> None:
 
 
 def _run_child(files: list[int], scratch: str, walled: bool, landlock: int) -> int:
-    code, echo, timeout, memory_mb = marshal.loads(os.read(files[0], os.fstat(files[0]).st_size))
-    signal.set_wakeup_fd(-1)
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # `signal` would copy 30 pages for its enums
-    os.setsid()
-    for standard, file in enumerate(files[1:]):
-        os.dup2(file, standard)
-    os.closerange(3, 64)  # a worker holds fewer than that
+    """Be a child: take the limits, run the code as Python runs a script, and return its status."""
+    job_file = files[0]
+    job = os.read(job_file, os.fstat(job_file).st_size)
+    code, echo, timeout, memory_mb = marshal.loads(job)
+
+    _leave_worker(streams=files[1:])
     if walled:
         _mount_scratch()
     os.chdir(scratch)
-    limits = {"AS": memory_mb << 20, "CPU": math.ceil(timeout) + 1, "FSIZE": _MAX_FILE_BYTES}
-    limits |= {"CORE": 0} | ({"NPROC": _MAX_PROCESSES} if walled else {})
-    for name, limit in limits.items():
-        with contextlib.suppress(ValueError):  # the system has a stricter one, or does not offer it
-            resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
-    if sys.platform == "linux":
-        _libc("capset", *_NO_CAPABILITIES)
+    _set_limits(timeout, memory_mb, walled)
+    if _ON_LINUX:
+        _drop_capabilities()
     if landlock:
         _enter_landlock(scratch, landlock)
+
+    variables = _start_script()
+    status = _execute(code, echo, variables)
+    _end_script(variables)
+    return status
+
+
+def _leave_worker(streams: list[int]) -> None:
+    """Give up the worker's signal handling, session and files, and take the call's streams."""
+    signal.set_wakeup_fd(-1)
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # `signal` would copy 30 pages for its enums
+    os.setsid()
+    for number, stream in enumerate(streams):  # stdin is 0, stdout is 1 and stderr is 2
+        os.dup2(stream, number)
+    os.closerange(_STDERR + 1, _MAX_WORKER_DESCRIPTORS)
+
+
+def _set_limits(timeout: float, memory_mb: int, walled: bool) -> None:
+    """Have the kernel limit this process's memory, CPU time, file size and processes."""
+    limits = {
+        resource.RLIMIT_AS: memory_mb * _MB,
+        resource.RLIMIT_CPU: math.ceil(timeout) + 1,
+        resource.RLIMIT_FSIZE: _MAX_FILE_BYTES,
+        resource.RLIMIT_CORE: 0,
+    }
+    if walled:  # elsewhere, all of the user's processes would count
+        limits[resource.RLIMIT_NPROC] = _MAX_PROCESSES
+    for kind, limit in limits.items():
+        with contextlib.suppress(ValueError):  # the system has a stricter one, or does not offer it
+            resource.setrlimit(kind, (limit, limit))
+
+
+def _start_script() -> dict[str, Any]:
+    """Make this process look like a Python that has just started. Return its global variables."""
     for name in ("numpy.random", "sympy.core.random"):  # `random` does this by itself on a fork
         if name in sys.modules:
             sys.modules[name].seed()
-    return _execute(code, echo)
+    main = ModuleType("__main__")
+    sys.modules["__main__"] = main
+    sys.argv = ["<code>"]
+    warnings.formatwarning = lambda text, kind, *_: f"{kind.__name__}: {text}\n"  # with no path
+    return vars(main)
 
 
-def _execute(code: str, echo: bool) -> int:
-    """Run the code as Python runs a script, and return its exit status."""
-    main = sys.modules["__main__"] = type(sys)("__main__")
-    sys.argv, status = ["<code>"], 0
-    warnings.formatwarning = lambda text, kind, *_: f"{kind.__name__}: {text}\n"
-    try:
-        build = partial(compile, filename="<code>", dont_inherit=True)  # none of our __future__
-        statements = ast.parse(code, "<code>").body
-        last = (
-            statements.pop() if echo and statements and type(statements[-1]) is ast.Expr else None
-        )
-        exec(build(ast.Module(statements, []), mode="exec"), vars(main))
-        if isinstance(last, ast.Expr):
-            sys.displayhook(eval(build(ast.Expression(last.value), mode="eval"), vars(main)))
-    except SystemExit as stop:
-        if stop.code is not None:
-            status = stop.code & 0xFF if isinstance(stop.code, int) else _complain(f"{stop.code}\n")
-    except BaseException as error:
-        status = _complain(_short_traceback(error, code))
+def _end_script(variables: dict[str, Any]) -> None:
+    """Do what Python does when a script ends, since a forked process skips that."""
     if "threading" in sys.modules:
         sys.modules["threading"]._shutdown()  # waits for the program's threads
     atexit._run_exitfuncs()
     with contextlib.suppress(ValueError, AttributeError):  # the program may have closed it
         sys.stdout.flush()
-    vars(main).clear()  # flushes the files that it left open
-    return status
+    variables.clear()  # flushes the files that it left open
 
 
-def _complain(text: str) -> int:
-    os.write(2, text.encode(errors="replace"))
+def _exit_status(stop: SystemExit) -> int:
+    """Turn the argument of exit() into a status, as Python does. A message is printed."""
+    if stop.code is None:
+        return 0
+    if isinstance(stop.code, int):
+        return stop.code & 0xFF  # a status is one byte
+    _write_stderr(f"{stop.code}\n")
     return 1
 
 
-def _short_traceback(error: BaseException, code: str) -> str:
-    """The program's last few lines, and the error. Library frames would tell the model nothing."""
-    frames, lines = traceback.walk_tb(error.__traceback__), re.split(r"\r\n?|\n", code)
-    own = dict.fromkeys(n for frame, n in frames if frame.f_code.co_filename == "<code>")
-    text = "".join(f"Line {n}: {lines[n - 1].strip()}\n" for n in list(own)[-3:])
-    text += "".join(traceback.format_exception_only(error))
-    if isinstance(error, MemoryError | BlockingIOError):
-        what = "memory" if isinstance(error, MemoryError) else "processes"
-        text += f"The sandbox's limit on {what} was reached\n"
-    for folder in sorted([*filter(None, sys.path), os.environ.get("HOME", "~")], reverse=True):
+def _note_on_limit(error: BaseException) -> str:
+    """Name the limit of ours that lies behind this error, if one does."""
+    if isinstance(error, MemoryError):
+        return "The sandbox's limit on memory was reached\n"
+    if isinstance(error, BlockingIOError):
+        return "The sandbox's limit on processes was reached\n"
+    return ""
+
+
+def _without_host_paths(text: str) -> str:
+    """Cut Python's folders and the scratch folder out of the paths in a message."""
+    folders = [folder for folder in sys.path if folder]
+    folders.append(os.environ.get("HOME", "~"))
+    for folder in sorted(folders, reverse=True):  # a folder comes before those that hold it
         text = text.replace(folder + "/", "")
     return text
 
 
+def _write_stderr(text: str) -> None:
+    os.write(_STDERR, text.encode(errors="replace"))
+
+
 def _fork(function: Callable[..., int | None], *arguments: Any) -> int:
-    """Run a function in a new process, which ends with it."""
-    if pid := os.fork():
+    """Run a function in a new process, which ends with it. Return the id of that process."""
+    pid = os.fork()
+    if pid:
         return pid
     status = 1
     try:
@@ -449,121 +654,258 @@ def _fork(function: Callable[..., int | None], *arguments: Any) -> int:
     except ConnectionError:
         pass  # the caller has gone
     except Exception as error:
-        _complain(f"The sandbox failed: {error!r}\n")
+        _write_stderr(f"The sandbox failed: {error!r}\n")
     finally:
         os._exit(status)
 
 
-# The walls. Python wraps few of these Linux calls, so their numbers are written out.
+# --------------------------------------------------------------------------------------------------
+# Part 3. The walls
+# --------------------------------------------------------------------------------------------------
+#
+# On Linux the code is walled in, with no need for root. A worker enters namespaces, in which it has
+# no network, no processes but its own, and no files but Python's. Containers often forbid those,
+# and then Landlock denies the child as much of the same as it can. `protections()` says what holds
+# here. Neither wall stops a program that exploits a fault in the kernel.
+#
+# Python wraps few of these Linux calls, so their numbers are written out, under Linux's names.
 
-_NEW_MOUNTS, _NEW_IPC, _NEW_USERS, _NEW_PIDS, _NEW_NETWORK = (1 << n for n in (17, 27, 28, 29, 30))
-_BIND, _RECURSIVE, _PRIVATE = 1 << 12, 1 << 14, 1 << 18
-_PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
-_MOUNT_SETATTR, _LANDLOCK_CREATE, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT = 442, 444, 445, 446
-_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
-_READABLE = [  # programs and libraries, and nothing else of the folders that they are in
-    path
-    for base in sorted({"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix})
-    for name in ("bin", "lib", "lib64", "pyvenv.cfg", "etc/ld.so.cache", "share/zoneinfo")
-    if os.path.exists(path := os.path.join(base, name))
-]
-_NO_CAPABILITIES = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()  # a version, 0s
+_CLONE_NEWNS = 1 << 17  # a namespace for mounts
+_CLONE_NEWIPC = 1 << 27  # for shared memory
+_CLONE_NEWUSER = 1 << 28  # for users: in it, we have the right to make the others
+_CLONE_NEWPID = 1 << 29  # for processes
+_CLONE_NEWNET = 1 << 30  # for the network
+
+_MS_BIND = 1 << 12
+_MS_REC = 1 << 14
+_MS_PRIVATE = 1 << 18
+_SYS_MOUNT_SETATTR = 442
+_MOUNT_ATTR_RDONLY = 1
+_AT_RECURSIVE = 0x8000
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
+_LINUX_CAPABILITY_VERSION_3 = 0x20080522
+_RESERVED_PIDS = 300  # process ids below this are not used a second time
+
+_SYS_LANDLOCK_CREATE_RULESET = 444
+_SYS_LANDLOCK_ADD_RULE = 445
+_SYS_LANDLOCK_RESTRICT_SELF = 446
+_LANDLOCK_CREATE_RULESET_VERSION = 1
+_LANDLOCK_RULE_PATH_BENEATH = 1
+_LANDLOCK_ACCESS_FS_EXECUTE = 1 << 0
+_LANDLOCK_ACCESS_FS_WRITE_FILE = 1 << 1
+_LANDLOCK_ACCESS_FS_READ_FILE = 1 << 2
+_LANDLOCK_ACCESS_FS_READ_DIR = 1 << 3
+_LANDLOCK_ACCESS_NET_BIND_TCP = 1 << 0
+_LANDLOCK_ACCESS_NET_CONNECT_TCP = 1 << 1
+_LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET = 1 << 0
+_LANDLOCK_SCOPE_SIGNAL = 1 << 1
+
+# What each version of Landlock can deny.
+_FILE_RIGHTS_BY_VERSION = {1: 13, 2: 14, 3: 15, 4: 15}  # how many there are
+_FILE_RIGHTS_OF_LATER_VERSIONS = 16
+_FIRST_VERSION_WITH_TCP = 4
+_FIRST_VERSION_WITH_SIGNALS = 6
+
+
+def _programs_and_libraries() -> list[str]:
+    """List the programs and libraries of the system and of Python, and nothing that lies beside."""
+    paths = []
+    for base in sorted({"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix}):
+        for name in ("bin", "lib", "lib64", "pyvenv.cfg", "etc/ld.so.cache", "share/zoneinfo"):
+            path = os.path.join(base, name)
+            if os.path.exists(path):
+                paths.append(path)
+    return paths
+
+
+_READABLE = _programs_and_libraries()
+_DEVICES = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"]
+_SCRATCH = "/scratch"  # within the namespaces, the one folder that a program can write to
+_CAPABILITY_HEADER = (ctypes.c_uint32 * 2)(_LINUX_CAPABILITY_VERSION_3, 0)  # 0 is this process
+_NO_CAPABILITIES = (ctypes.c_uint32 * 6)()  # all zeros
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
-def _libc(name: str, *arguments: Any) -> int:
-    words = [ctypes.c_long(one) if isinstance(one, int) else one for one in arguments]
-    if (result := getattr(_LIBC, name)(*words)) < 0:
-        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
-    return result
+def _what_is_guarded(walled: bool, landlock: int) -> dict[str, bool]:
+    """Work out the answer of `protections()` from the walls that this machine has."""
+    return {
+        "files": walled or landlock > 0,
+        "network": walled,
+        "signals": walled or landlock >= _FIRST_VERSION_WITH_SIGNALS,
+        "processes": walled and (os.getuid() != 0 or _pid_max_is_per_namespace()),
+        "disk": walled,
+        "memory": _ON_LINUX,
+    }
 
 
-def _words(*values: int) -> Any:
-    return (ctypes.c_uint64 * len(values))(*values)
+def _namespaces_work() -> bool:
+    """Find out whether this machine allows the namespaces, by trying them in a spare process."""
+    _, wait_status = os.waitpid(_fork(_try_namespaces), 0)
+    return wait_status == 0
 
 
 def _try_namespaces() -> None:
-    os.close(2)  # a failure is no news here: the caller is told what is missing
+    os.close(_STDERR)  # a failure is no news here: the caller is told what is missing
     _enter_namespaces()
     _mount_scratch()
 
 
-def _mount_scratch() -> None:
-    """A folder and shared memory that vanish with the last process that has them."""
-    _libc("unshare", _NEW_MOUNTS | _NEW_IPC)
-    options = f"size={_MAX_DISK_BYTES},nr_inodes=10000"
-    _libc("mount", b"tmpfs", b"/scratch", b"tmpfs", 0, options.encode())
-
-
 def _enter_namespaces() -> None:
-    """Returns in a new process: number 1 of its own world, whose end ends all others there."""
-    maps = {"setgroups": "deny", "uid_map": f"1 {os.getuid()} 1", "gid_map": f"1 {os.getgid()} 1"}
-    is_root = os.getuid() == 0
-    _libc("unshare", _NEW_USERS | _NEW_MOUNTS | _NEW_PIDS | _NEW_NETWORK)
-    for name, text in maps.items():
-        Path("/proc/self", name).write_text(text)
-    if os.fork():
-        os._exit(os.wait()[1] != 0)
-    if is_root and _has_own_pid_max():  # root is exempt from RLIMIT_NPROC, so ration the numbers
-        Path("/proc/sys/kernel/pid_max").write_text(str(300 + _MAX_PROCESSES))
-        Path("/proc/sys/kernel/ns_last_pid").write_text("300")  # those below are not used again
+    """Leave the machine's users, network, processes and files behind.
 
+    This returns in a new process: number 1 of its namespace, whose end ends all others there.
+    """
+    user = os.getuid()
+    group = os.getgid()
+    is_root = user == 0
+    _libc("unshare", _CLONE_NEWUSER | _CLONE_NEWNS | _CLONE_NEWPID | _CLONE_NEWNET)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"1 {user} 1")  # id inside, id outside, how many ids
+    Path("/proc/self/gid_map").write_text(f"1 {group} 1")
+    if os.fork():  # only our children are in the new namespace for processes
+        _, wait_status = os.wait()
+        os._exit(1 if wait_status else 0)
+    if is_root and _pid_max_is_per_namespace():  # root is exempt from RLIMIT_NPROC, so ration ids
+        Path("/proc/sys/kernel/pid_max").write_text(str(_RESERVED_PIDS + _MAX_PROCESSES))
+        Path("/proc/sys/kernel/ns_last_pid").write_text(str(_RESERVED_PIDS))
+    _enter_new_root()
+
+
+def _pid_max_is_per_namespace() -> bool:
+    """Say whether a namespace can set its highest process id without touching the machine's."""
+    # Before Linux 6.14 there is one pid_max, the whole machine's, and we must not touch it.
+    numbers = re.findall(r"\d+", os.uname().release)
+    version = tuple(int(number) for number in numbers[:2])
+    return version >= (6, 14) and os.access("/proc/sys/kernel/ns_last_pid", os.W_OK)
+
+
+def _enter_new_root() -> None:
+    """Build a read-only tree of programs, libraries and a few devices, and make it our `/`."""
     root = "/sys"  # any folder serves to build the new tree on: the mount is seen only here
-    _libc("mount", None, b"/", None, _PRIVATE | _RECURSIVE, None)
-    _libc("mount", b"tmpfs", root.encode(), b"tmpfs", 0, None)
-    for path in (*_READABLE, *_DEVICES):
-        place = Path(root + path)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        if not place.exists():
-            place.mkdir() if os.path.isdir(path) else place.touch()
-            _libc("mount", os.fsencode(path), bytes(place), None, _BIND | _RECURSIVE, None)
-    home = os.path.dirname(__file__)  # if pip put us among the libraries, our data is there too
-    if home not in sys.path and os.path.exists(root + __file__):
-        _libc("mount", b"tmpfs", os.fsencode(root + home), b"tmpfs", 0, None)
-    os.makedirs(root + "/scratch", exist_ok=True)
-    os.symlink("/scratch", root + "/dev/shm")  # multiprocessing keeps its locks there
-    read_only, whole_tree = _words(1, 0, 0, 0), 0x8000
-    _libc("syscall", _MOUNT_SETATTR, -1, root.encode(), whole_tree, read_only, 32)
+    _libc("mount", None, b"/", None, _MS_PRIVATE | _MS_REC, None)
+    _mount_empty_folder(root)
+    for path in _READABLE + _DEVICES:
+        _mount_again(path, Path(root + path))
+    our_folder = os.path.dirname(__file__)
+    if our_folder not in sys.path and os.path.exists(root + __file__):
+        # pip put us among the libraries. Our data is there too, so the folder is hidden.
+        _mount_empty_folder(root + our_folder)
+    os.makedirs(root + _SCRATCH, exist_ok=True)
+    os.symlink(_SCRATCH, root + "/dev/shm")  # multiprocessing keeps its locks there
+    _make_read_only(root)
     os.chroot(root)
     os.chdir("/")
 
 
-def _has_own_pid_max() -> bool:
-    """Before Linux 6.14 there is one pid_max, the whole machine's, and we must not touch it."""
-    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    return version >= (6, 14) and os.access("/proc/sys/kernel/ns_last_pid", os.W_OK)
+def _mount_empty_folder(folder: str, options: bytes | None = None) -> None:
+    """Cover a folder with an empty one that lies in memory."""
+    _libc("mount", b"tmpfs", os.fsencode(folder), b"tmpfs", 0, options)
+
+
+def _mount_again(path: str, place: Path) -> None:
+    """Make a file or folder appear at `place` too, unless an earlier mount has brought it along."""
+    place.parent.mkdir(parents=True, exist_ok=True)
+    if place.exists():
+        return
+    if os.path.isdir(path):
+        place.mkdir()
+    else:
+        place.touch()
+    _libc("mount", os.fsencode(path), bytes(place), None, _MS_BIND | _MS_REC, None)
+
+
+def _make_read_only(folder: str) -> None:
+    """Forbid writing to every mount at or below a folder."""
+    attributes = _struct(_MOUNT_ATTR_RDONLY, 0, 0, 0)  # the first field holds the flags to set
+    size = ctypes.sizeof(attributes)
+    base_folder = -1  # an absolute path needs none
+    path = folder.encode()
+    _libc("syscall", _SYS_MOUNT_SETATTR, base_folder, path, _AT_RECURSIVE, attributes, size)
+
+
+def _mount_scratch() -> None:
+    """Take a folder and shared memory that vanish with the last process that has them."""
+    _libc("unshare", _CLONE_NEWNS | _CLONE_NEWIPC)
+    options = f"size={_MAX_DISK_BYTES},nr_inodes={_MAX_FILES}"
+    _mount_empty_folder(_SCRATCH, options.encode())
+
+
+def _drop_capabilities() -> None:
+    """Give up root's powers, with which a program could undo the walls."""
+    _libc("capset", _CAPABILITY_HEADER, _NO_CAPABILITIES)
 
 
 def _landlock_version() -> int:
-    with contextlib.suppress(OSError):
-        return _libc("syscall", _LANDLOCK_CREATE, None, 0, 1)
-    return 0
+    """Ask the kernel for its version of Landlock. It is 0 if there is none."""
+    try:
+        flags = _LANDLOCK_CREATE_RULESET_VERSION
+        return _libc("syscall", _SYS_LANDLOCK_CREATE_RULESET, None, 0, flags)
+    except OSError:
+        return 0
 
 
 def _enter_landlock(scratch: str, version: int) -> None:
+    """Deny this process all that Landlock can, except the libraries, devices and scratch folder."""
     # A right is a bit. We name all that this version knows; what no rule then grants is denied.
-    everything = (1 << {1: 13, 2: 14, 3: 15, 4: 15}.get(version, 16)) - 1
-    tcp, signals_and_sockets = 0b11 * (version > 3), 0b11 * (version > 5)
-    execute, write, read, list_folder = 1, 2, 4, 8
-    rules = _libc("syscall", _LANDLOCK_CREATE, _words(everything, tcp, signals_and_sockets), 24, 0)
-    grants = {path: execute | read | list_folder * os.path.isdir(path) for path in _READABLE}
-    grants |= dict.fromkeys(_DEVICES, read | write) | {scratch: everything}
+    right_count = _FILE_RIGHTS_BY_VERSION.get(version, _FILE_RIGHTS_OF_LATER_VERSIONS)
+    all_file_rights = (1 << right_count) - 1
+    network_rights = 0
+    if version >= _FIRST_VERSION_WITH_TCP:
+        network_rights = _LANDLOCK_ACCESS_NET_BIND_TCP | _LANDLOCK_ACCESS_NET_CONNECT_TCP
+    scopes = 0
+    if version >= _FIRST_VERSION_WITH_SIGNALS:
+        scopes = _LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET | _LANDLOCK_SCOPE_SIGNAL
+    denied = _struct(all_file_rights, network_rights, scopes)
+    ruleset = _libc("syscall", _SYS_LANDLOCK_CREATE_RULESET, denied, ctypes.sizeof(denied), 0)
+
+    grants = {}
+    for path in _READABLE:
+        grants[path] = _LANDLOCK_ACCESS_FS_EXECUTE | _LANDLOCK_ACCESS_FS_READ_FILE
+        if os.path.isdir(path):
+            grants[path] |= _LANDLOCK_ACCESS_FS_READ_DIR
+    for path in _DEVICES:
+        grants[path] = _LANDLOCK_ACCESS_FS_READ_FILE | _LANDLOCK_ACCESS_FS_WRITE_FILE
+    grants[scratch] = all_file_rights
+
     for path, rights in grants.items():
         place = os.open(path, os.O_PATH)
-        _libc("syscall", _LANDLOCK_ADD_RULE, rules, 1, _words(rights, place), 0)
+        rule = _struct(rights, place)
+        _libc("syscall", _SYS_LANDLOCK_ADD_RULE, ruleset, _LANDLOCK_RULE_PATH_BENEATH, rule, 0)
         os.close(place)
-    _libc("syscall", _LANDLOCK_RESTRICT, rules, 0)
-    os.close(rules)
+    _libc("syscall", _SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
 
 
-def _new_shared() -> None:
-    global _shared
-    _shared = Sandbox()
+def _libc(name: str, *arguments: Any) -> int:
+    """Call a function of the C library, and raise OSError if it fails."""
+    c_arguments = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
+    result = getattr(_LIBC, name)(*c_arguments)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name}: {os.strerror(number)}")
+    return result
+
+
+def _struct(*fields: int) -> Any:
+    """Build a C struct whose fields have 64 bits each."""
+    return (ctypes.c_uint64 * len(fields))(*fields)
+
+
+# --------------------------------------------------------------------------------------------------
+# Run as a script, this file is the server. Imported, it is the caller.
+# --------------------------------------------------------------------------------------------------
+
+
+def _replace_shared_runner() -> None:
+    global _shared_runner
+    _shared_runner = _Runner()
 
 
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[2])), preload=sys.argv[3:])
+    _serve(socket.socket(fileno=int(sys.argv[2])), temp_folder=sys.argv[1], preload=sys.argv[3:])
 else:
-    _shared = Sandbox()  # for run_python; it starts no process until it is used
-    os.register_at_fork(after_in_child=_new_shared)  # a forked caller must not share our sockets
-    atexit.register(lambda: _shared.__exit__(SystemExit))
+    _shared_runner = _Runner()  # for run_python; it starts no process until it is used
+    os.register_at_fork(after_in_child=_replace_shared_runner)  # a fork must not share our sockets
+    atexit.register(lambda: _shared_runner.close())

@@ -177,7 +177,7 @@ def test_a_call_cannot_lower_the_limits_of_the_next(box):
 def test_a_dead_server_is_replaced(box):
     for victims in (slice(None), slice(1), slice(-1, None)):
         assert box.run("1").ok
-        server = psutil.Process(box._small._process.pid)
+        server = psutil.Process(box._runner._small._process.pid)
         for process in [server, *server.children(recursive=True)][victims]:
             process.kill()
         futures = [box.submit("import time\ntime.sleep(0.1)") for _ in range(2)]
@@ -211,5 +211,5 @@ def test_each_missing_protection_is_warned_of_once(python, monkeypatch):
         for _ in range(2):
             with Sandbox() as box:
                 missing = [name for name, holds in box.protections().items() if not holds]
-    assert sum("sandboxed code can" in str(one.message) for one in caught) == len(missing)
+    assert sum("sandboxed code can" in str(warning.message) for warning in caught) == len(missing)
     assert "network" in missing or python == REAL_PYTHON
