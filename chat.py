@@ -17,8 +17,6 @@ A base model has no chat template. It gets a dialogue in plain text, "User: ..."
 A conversation is built piece by piece and never rendered again as a whole, because templates
 rewrite history (Qwen3's drops earlier reasoning). SFT and rollouts use the same pieces, so the
 model sees one format in both.
-
-Imports: transformers, for the tokenizer.
 """
 
 import json
@@ -45,16 +43,32 @@ _TOOL = {
         },
     },
 }
-_PYTHON_FENCE = re.compile(r"```python[ \t]*\n(.*?)(?<=\n)```", re.DOTALL)
-_HERMES_CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|$)", re.DOTALL)
-_CODE = re.compile(r"```python.*?(\n```\n|(?P<still_open>\Z))", re.DOTALL)
-_DIALOGUE = (
+_PYTHON_FENCE = re.compile(r"```python[ \t]*\n(?P<code>.*?)(?<=\n)```", re.DOTALL)
+_HERMES_CALL = re.compile(r"<tool_call>(?P<json>.*?)(?P<closing_tag></tool_call>|$)", re.DOTALL)
+# Unlike _PYTHON_FENCE, this also matches a block that the model is still writing.
+_CODE_BLOCK = re.compile(r"```python.*?(\n```\n|(?P<still_open>\Z))", re.DOTALL)
+
+_PLAIN_DIALOGUE = (  # the chat template that a base model gets
     "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}\n\n"
     "{% elif m.role == 'user' %}User: {{ m.content }}\n"
     "{% else %}Assistant:\n{{ m.content }}{{ eos_token }}\n{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
-_REPLY_MARK, _CONTENT_MARK = "@@reply@@", "@@content@@"
+_PLAIN_ENDINGS = ("</answer>", "\nUser:")
+
+# We learn what a template writes around a message by rendering these marks as the messages.
+_REPLY_MARK = "@@reply@@"
+_CONTENT_MARK = "@@content@@"
+
+_TURN_BY_INITIAL = {"s": "system", "u": "question", "c": "call", "t": "output", "a": "answer"}
+_MAY_FOLLOW = {
+    "start": ("system", "question"),
+    "system": ("question",),
+    "question": ("call", "answer", "end"),
+    "call": ("output",),
+    "output": ("call", "answer"),
+    "answer": ("question", "end"),
+}
 
 
 @dataclass(frozen=True)
@@ -84,127 +98,156 @@ class Chat:
     ) -> None:
         if call_format not in ("hermes", "fenced", "none"):
             raise ValueError(f"unknown call format {call_format!r}. Use hermes, fenced or none.")
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
-        if plain or not self.tokenizer.chat_template:  # it is saved with the trained model
-            bos = self.decode(self.tokenizer.encode(""))
-            self.tokenizer.chat_template = bos + _DIALOGUE
-        plain = _DIALOGUE in self.tokenizer.chat_template
-        self._endings = ("</answer>", "\nUser:") if plain else ()
-        self._reply_start = reply_start
-        self._hermes, self._has_tool = call_format == "hermes", call_format != "none"
+        self._hermes = call_format == "hermes"
+        self._fenced = call_format == "fenced"
         self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._examples = list(examples)
+        self._reply_start = reply_start
+
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
+        if plain or not self.tokenizer.chat_template:
+            bos = self.decode(self.tokenizer.encode(""))
+            self.tokenizer.chat_template = bos + _PLAIN_DIALOGUE
+        # The template is saved with a trained model, so it may be the plain one already.
+        is_plain = _PLAIN_DIALOGUE in self.tokenizer.chat_template
+        self._endings = _PLAIN_ENDINGS if is_plain else ()
         if self._hermes and "<tool_call>" not in self._render([{"role": "user", "content": "?"}]):
             raise ValueError(
                 f"{model} has no chat template with <tool_call>. Pass --call-format fenced."
             )
 
         # The end of a turn is what the template puts after a reply. It need not be the eos token.
-        added = self.tokenizer.get_added_vocab()
-        after_reply = self._after_reply("user")
-        self._end = max(filter(after_reply.startswith, added), key=len, default="")
-        if not self._end:
+        added_tokens = self.tokenizer.get_added_vocab()
+        after_reply = self._after_reply(next_role="user")
+        candidates = [token for token in added_tokens if after_reply.startswith(token)]
+        self._end_of_turn = max(candidates, key=len, default="")
+        if not self._end_of_turn:
             raise ValueError(f"the chat template of {model} ends turns with no token. Use another.")
-        self.stop_ids = tuple(sorted({added[self._end], self.tokenizer.eos_token_id} - {None}))
-        self._frames = {
-            "user": after_reply.removeprefix(self._end),
-            "tool": self._after_reply("tool").removeprefix(self._end)
-            if self._hermes
-            else f"```output\n{_CONTENT_MARK}\n```\n",
-        }
-        controls = [re.escape(token) for token in added if len(token.strip()) > 1]
+        stop_ids = {added_tokens[self._end_of_turn]}
+        if self.tokenizer.eos_token_id is not None:
+            stop_ids.add(self.tokenizer.eos_token_id)
+        self.stop_ids = tuple(sorted(stop_ids))
+
+        # A frame is our text between two of the model's turns, with a mark where the content goes.
+        self._user_frame = after_reply.removeprefix(self._end_of_turn)
+        if self._hermes:
+            self._tool_frame = self._after_reply(next_role="tool").removeprefix(self._end_of_turn)
+        else:
+            self._tool_frame = f"```output\n{_CONTENT_MARK}\n```\n"
+
+        # This matches the first character of any control token, such as the "<" of "<|im_end|>".
+        controls = [re.escape(token) for token in added_tokens if len(token.strip()) > 1]
         self._control_start = re.compile(f"(?={'|'.join(controls)})(.)", re.DOTALL)
 
     def prompt(self, question: str) -> list[int]:
-        """The tokens that come before the model's first turn."""
-        return self.encode([*self._examples, {"role": "user", "content": question}])[0]
+        """Build the tokens that come before the model's first turn."""
+        tokens, _ = self.encode([*self._examples, {"role": "user", "content": question}])
+        return tokens
 
     def stop_strings(self, turn: str, *, may_call: bool) -> tuple[str, ...]:
-        """Where to look at `turn` again. Reasoning stops where code opens, code where it closes."""
-        stops: tuple[str, ...] = self._endings
-        if may_call and self._has_tool and not self._hermes:
-            in_code = any(code["still_open"] is not None for code in _CODE.finditer(turn))
-            stops = ("```\n",) if in_code else ("```python", *stops)
-        # A sampler sees only new text, and a paused turn may hold the first half of a stop.
-        return tuple(s[n:] for s in stops for n in range(len(s)) if turn.endswith(s[:n]))
+        """List the strings at which the sampler should pause, given the turn so far."""
+        stops: tuple[str, ...]
+        if not (self._fenced and may_call):
+            stops = self._endings
+        elif _ends_in_open_code(turn):
+            stops = ("```\n",)  # only the fence can end code, which may well hold "</answer>"
+        else:
+            stops = ("```python", *self._endings)
+
+        # A sampler sees only new text, and a paused turn may end in the first part of a stop.
+        # Then the rest of that stop counts too. A cut at 0 gives the whole stop.
+        rests = []
+        for stop in stops:
+            for cut in range(len(stop)):
+                if turn.endswith(stop[:cut]):
+                    rests.append(stop[cut:])
+        return tuple(rests)
 
     def has_ending(self, turn: str) -> bool:
-        """Has a plain dialogue's reply ended in words, without the end-of-turn token?"""
-        return any(ending in _CODE.sub("", turn) for ending in self._endings)
+        """Say whether a plain dialogue's reply has ended in words, with no end-of-turn token."""
+        prose = _CODE_BLOCK.sub("", turn)
+        return any(ending in prose for ending in self._endings)
 
     def find_call(self, turn: str, *, ended: bool) -> Call | None:
-        """The first call in what the model wrote. `ended`: it wrote its end-of-turn token too."""
-        match = (_HERMES_CALL if self._hermes else _PYTHON_FENCE).search(turn)
-        # A hermes call ends its turn. A fenced call pauses it, and its output lands in the turn.
-        if match is None or not self._has_tool or ended != self._hermes:
-            return None
-        prose = turn[: match.start()].removesuffix("\n")
-        if not self._hermes:
-            return Call(prose, match[1].removesuffix("\n"))
-        try:
-            function = json.loads(match[1], strict=False)  # allow raw newlines in the code
-            if not match[2]:
-                raise ValueError("</tool_call> is missing")
-            return Call(prose, _code_of(function))
-        except (ValueError, RecursionError) as error:
-            return Call(prose, "", error=f"Malformed call: {error}")
+        """Find the first call in a turn. `ended` says whether the model has ended the turn."""
+        if self._hermes and ended:  # a hermes call ends its turn
+            return _find_hermes_call(turn)
+        if self._fenced and not ended:  # a fenced call pauses it, and the output lands in the turn
+            return _find_fenced_call(turn)
+        return None
 
     def tool_reply(self, output: str) -> list[int]:
-        """The tokens between a call and the model's next turn."""
+        """Build the tokens between a call and the model's next turn."""
         # A program could print "<|im_end|>" to forge a turn. A zero-width space makes it text.
-        return self._framed("tool", self._control_start.sub("\\1\u200b", output))
+        harmless = self._control_start.sub("\\1\u200b", output)
+        return self._ids(self._tool_frame.replace(_CONTENT_MARK, harmless))
 
     def encode(self, messages: Sequence[_Message]) -> tuple[list[int], list[int]]:
-        """The tokens that a rollout would build, and a mask that is 1 on the model's own."""
-        roles = "".join(_role_letter(message) for message in messages)
-        if not re.fullmatch(r"s?u((ct)*au)*((ct)*a)?", roles):
-            raise ValueError("its turns are not in the order question, (call, output)..., answer")
-        first = roles.index("u") + 1
-        system = [] if roles[0] == "s" else self._system
-        tokens = self._ids(self._render([*system, *messages[:first]]))
+        """Build the tokens that a rollout would, and a mask that is 1 on those the model writes."""
+        _check_order(messages)
+        if _kind_of_turn(messages[0]) == "system":
+            opening = list(messages[:2])
+            rest = messages[2:]
+        else:
+            opening = [*self._system, messages[0]]
+            rest = messages[1:]
+
+        tokens = self._ids(self._render(opening))
         mask = [0] * len(tokens)
-        for message in messages[first:]:
-            if message["role"] == "assistant":
+        for message in rest:
+            by_model = message["role"] == "assistant"
+            if by_model:
                 piece = self._ids(self._write_turn(message))
             elif message["role"] == "tool":
                 piece = self.tool_reply(message["content"])
             else:
-                piece = self._framed("user", message["content"])
+                piece = self._ids(self._user_frame.replace(_CONTENT_MARK, message["content"]))
             tokens += piece
-            mask += [int(message["role"] == "assistant")] * len(piece)
+            mask += [int(by_model)] * len(piece)
         return tokens, mask
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Turn tokens into their exact text, control tokens included."""
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def pieces(self, tokens: Sequence[int], mask: Sequence[int]) -> list[tuple[int, str]]:
-        """The text, cut wherever its author changes, with each piece's mask."""
-        runs = groupby(zip(mask, tokens, strict=True), key=lambda pair: pair[0])
-        return [(own, self.decode([token for _, token in run])) for own, run in runs]
+        """Cut the text wherever its author changes. Return each piece's mask value and text."""
+        pieces = []
+        pairs = zip(mask, tokens, strict=True)
+        for by_model, run in groupby(pairs, key=lambda pair: pair[0]):
+            text = self.decode([token for _, token in run])
+            pieces.append((by_model, text))
+        return pieces
 
     def _write_turn(self, message: _Message) -> str:
-        """The inverse of find_call: the text that the model would write for this message."""
-        text = message["content"] or ""
-        if not message.get("tool_calls"):
-            return text + self._end
-        if not self._has_tool:
+        """Write the text that the model would for this message. It is the inverse of find_call."""
+        prose = message["content"] or ""
+        calls = message.get("tool_calls")
+        if not calls:
+            return prose + self._end_of_turn
+        if not (self._hermes or self._fenced):
             raise ValueError("it makes a call, and --no-tool is set")
-        if len(message["tool_calls"]) > 1:
+        if len(calls) > 1:
             raise ValueError("it makes several calls in one turn")
-        code = _code_of(message["tool_calls"][0]["function"])
-        text += "\n" if text else ""
-        if not self._hermes:
-            return f"{text}```python\n{code}\n```\n"
-        call = json.dumps({"name": _TOOL_NAME, "arguments": {"code": code}}, ensure_ascii=False)
-        return f"{text}<tool_call>\n{call}\n</tool_call>{self._end}"
+        code = _code_of(calls[0]["function"])
+        if prose:
+            prose += "\n"
+        if self._hermes:
+            return prose + _write_hermes_call(code) + self._end_of_turn
+        return prose + _write_fenced_call(code)
 
-    def _after_reply(self, role: str) -> str:
-        """What the template writes from the end of a reply, around a message, to the next reply."""
-        probe = [("user", "?"), ("assistant", _REPLY_MARK), (role, _CONTENT_MARK)]
-        text = self._render([{"role": who, "content": content} for who, content in probe])
-        return text.partition(_REPLY_MARK)[2].lstrip()
+    def _after_reply(self, next_role: str) -> str:
+        """Find what the template writes after a reply: a message of this role, then a new start."""
+        probe = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": _REPLY_MARK},
+            {"role": next_role, "content": _CONTENT_MARK},
+        ]
+        _, _, after = self._render(probe).partition(_REPLY_MARK)
+        return after.lstrip()
 
     def _render(self, messages: Sequence[_Message]) -> str:
+        """Put messages through the chat template, up to where the model starts to write."""
         tools = [_TOOL] if self._hermes else None
         try:
             text = self.tokenizer.apply_chat_template(
@@ -216,29 +259,92 @@ class Chat:
             ) from None
         return text + self._reply_start
 
-    def _framed(self, role: str, content: str) -> list[int]:
-        return self._ids(self._frames[role].replace(_CONTENT_MARK, content))
-
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 def call_message(prose: str, code: str) -> _Message:
-    """An assistant message that calls the tool, in the OpenAI style."""
+    """Build an assistant message that calls the tool, in the OpenAI style."""
     call = {"type": "function", "function": {"name": _TOOL_NAME, "arguments": {"code": code}}}
     return {"role": "assistant", "content": prose, "tool_calls": [call]}
 
 
-def _role_letter(message: _Message) -> str:
-    """s(ystem), u(ser), t(ool), and for the assistant c(all) or a(nswer)."""
-    return "c" if message.get("tool_calls") else message["role"][0]
+# The fenced format.
+
+
+def _write_fenced_call(code: str) -> str:
+    return f"```python\n{code}\n```\n"
+
+
+def _find_fenced_call(turn: str) -> Call | None:
+    match = _PYTHON_FENCE.search(turn)
+    if match is None:
+        return None
+    prose = turn[: match.start()].removesuffix("\n")
+    return Call(prose, code=match["code"].removesuffix("\n"))
+
+
+def _ends_in_open_code(turn: str) -> bool:
+    """Say whether the turn has opened a python block and not yet closed it."""
+    return any(block["still_open"] is not None for block in _CODE_BLOCK.finditer(turn))
+
+
+# The hermes format.
+
+
+def _write_hermes_call(code: str) -> str:
+    function = {"name": _TOOL_NAME, "arguments": {"code": code}}
+    return f"<tool_call>\n{json.dumps(function, ensure_ascii=False)}\n</tool_call>"
+
+
+def _find_hermes_call(turn: str) -> Call | None:
+    match = _HERMES_CALL.search(turn)
+    if match is None:
+        return None
+    prose = turn[: match.start()].removesuffix("\n")
+    try:
+        function = json.loads(match["json"], strict=False)  # allow raw newlines in the code
+        if not match["closing_tag"]:
+            raise ValueError("</tool_call> is missing")
+        return Call(prose, code=_code_of(function))
+    except (ValueError, RecursionError) as error:
+        return Call(prose, code="", error=f"Malformed call: {error}")
+
+
+# Checks of messages, whatever the format.
 
 
 def _code_of(function: Any) -> str:
+    """Take the code out of a call's {"name": ..., "arguments": ...}, or say what is wrong."""
     if not isinstance(function, dict) or function.get("name") != _TOOL_NAME:
         raise ValueError(f'the only tool is "{_TOOL_NAME}"')
     arguments = function.get("arguments")
     if not isinstance(arguments, dict) or not isinstance(arguments.get("code"), str):
         raise ValueError('"arguments" must be an object with a string "code"')
-    fenced = _PYTHON_FENCE.fullmatch(arguments["code"].strip())  # models often fence it anyway
-    return fenced[1].removesuffix("\n") if fenced else arguments["code"]
+    code = arguments["code"]
+    fenced = _PYTHON_FENCE.fullmatch(code.strip())  # models often fence it anyway
+    if fenced:
+        return fenced["code"].removesuffix("\n")
+    return code
+
+
+def _check_order(messages: Sequence[_Message]) -> None:
+    """Refuse a conversation that no rollout could produce, and say which turn is out of place."""
+    kinds = [_kind_of_turn(message) for message in messages]
+    previous = "start"
+    for number, kind in enumerate([*kinds, "end"], start=1):
+        if kind not in _MAY_FOLLOW[previous]:
+            # SFT counts what it drops by the error's text, so the turn is named in a note.
+            error = ValueError("its turns are not in the order question, (call, output)..., answer")
+            expected = " or ".join(_MAY_FOLLOW[previous])
+            error.add_note(f"At turn {number}: expected {expected}, found {kind}.")
+            raise error
+        previous = kind
+
+
+def _kind_of_turn(message: _Message) -> str:
+    """Name a message's part in the conversation, in the words of _MAY_FOLLOW."""
+    if message.get("tool_calls"):
+        return "call"
+    role = message["role"]
+    return _TURN_BY_INITIAL.get(role[0], f"the role {role!r}")

@@ -24,7 +24,7 @@ def turns(chat):
 
 
 def trained_text(chat, tokens, mask):
-    return chat.decode([token for token, own in zip(tokens, mask, strict=True) if own])
+    return chat.decode([token for token, by_model in zip(tokens, mask, strict=True) if by_model])
 
 
 def test_sft_builds_the_tokens_of_a_rollout(chat, sandbox):
@@ -81,10 +81,20 @@ def test_printed_control_tokens_stay_text(chat):
     assert controls("".join(added) * 2) == controls("plain")
 
 
-@pytest.mark.parametrize("order", [[1, 2], [0, 2, 5], [0, 1, 5], [0, 1]])
-def test_turns_out_of_order_are_refused(chat, order):
-    with pytest.raises(ValueError, match="order"):
+@pytest.mark.parametrize(
+    "order, note",
+    [
+        ([1, 2], "At turn 1: expected system or question, found call."),
+        ([0, 2, 5], "At turn 2: expected call or answer or end, found output."),
+        ([0, 1, 5], "At turn 3: expected output, found answer."),
+        ([0, 1], "At turn 3: expected output, found end."),
+        ([0, 1, 2], "At turn 4: expected call or answer, found end."),
+    ],
+)
+def test_a_turn_out_of_order_is_refused_and_named(chat, order, note):
+    with pytest.raises(ValueError, match="not in the order") as refusal:
         chat.encode([MESSAGES[i] for i in order])
+    assert refusal.value.__notes__ == [note]
 
 
 def test_hermes_needs_a_template_with_tools(tmp_path):
