@@ -12,8 +12,6 @@ It keeps one cache for all requests, with a slot for each distinct prefix:
 
 A step is one forward pass over the tokens that have no slot yet. Nothing is padded, a group's
 prompt is computed once, and an episode that comes back from the tool finds its earlier turns.
-
-Imports: torch and transformers.
 """
 
 import random
@@ -22,7 +20,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, pairwise
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 import transformers
@@ -33,10 +31,15 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, A
 _NEW_TOKENS_PER_STEP = 1024  # past this many prompt tokens, the next request waits a step
 _REQUESTS_PER_BLOCK = {"cpu": 8, "cuda": 64}  # how many attend together; a GPU pays for each call
 _SPARE_SLOTS = 8192  # finished requests keep their slots for a next turn, up to about this many
+_NO_SLOT = -1  # what comes before a request's first token
+
+_Finish = Literal["stop_id", "stop_string", "length", "paused"]
 
 
 @dataclass(frozen=True)
 class Request:
+    """Tokens to continue, how to sample, and when to stop."""
+
     id: int  # unique among the unfinished requests; lower ids are served first
     tokens: list[int]
     max_tokens: int
@@ -49,10 +52,12 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
+    """What was sampled for a request, and why it ended."""
+
     id: int
     tokens: list[int]  # includes the stop id, or the whole token that completed a stop string
     logprobs: list[float]  # under the distribution that was sampled: after temperature and top-p
-    finish: Literal["stop_id", "stop_string", "length", "paused"]
+    finish: _Finish
 
 
 class Sampler(Protocol):
@@ -63,7 +68,7 @@ class Sampler(Protocol):
         """Do a token's worth of work, and return the requests that finished."""
 
     def busy(self) -> bool:
-        """Is any request unfinished?"""
+        """Say whether any request is unfinished."""
 
     def pause(self) -> list[Completion]:
         """End every unfinished request, and return what each has sampled so far."""
@@ -79,7 +84,7 @@ class Sampler(Protocol):
 
 
 def check_model(model: str, episode_tokens: int = 0) -> int:
-    """Refuse what cannot work, before any weights are loaded. Returns the context length."""
+    """Refuse a model that cannot work, before its weights load. Return its context length."""
     transformers.logging.disable_progress_bar()
     try:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
@@ -88,12 +93,15 @@ def check_model(model: str, episode_tokens: int = 0) -> int:
         raise ValueError(
             f"cannot load the model {model!r}. Pass --model a Hub id or a model folder. ({cause})"
         ) from None
-    rescales = ("final_logit_softcapping", "logit_scale", "logits_scaling")
-    if any(getattr(config, name, None) not in (None, 1) for name in rescales):
-        raise ValueError(f"{model} rescales its logits. Use a model like Llama, Qwen2.5 or Qwen3.")
+    for name in ("final_logit_softcapping", "logit_scale", "logits_scaling"):
+        if getattr(config, name, None) not in (None, 1):
+            raise ValueError(
+                f"{model} rescales its logits. Use a model like Llama, Qwen2.5 or Qwen3."
+            )
     # The attention masks here know of no sliding window, so nothing may be longer than one.
-    limits = [getattr(config, name, None) for name in ("max_position_embeddings", "sliding_window")]
-    context = min(limit or sys.maxsize for limit in limits)
+    positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    window = getattr(config, "sliding_window", None) or sys.maxsize
+    context = min(positions, window)
     if episode_tokens > context:
         raise ValueError(
             f"{model} sees {context} tokens at once, but an episode may take {episode_tokens}. "
@@ -104,90 +112,23 @@ def check_model(model: str, episode_tokens: int = 0) -> int:
 
 @dataclass
 class _Job:
+    """A request that is not finished yet."""
+
     request: Request
     tokens: list[int]  # the prompt, then what was sampled
     rng: random.Random
     logprobs: list[float] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)  # where each token is in the cache
 
-    def completion(self, finish: Any) -> Completion:
-        sampled = self.tokens[len(self.request.tokens) :]
-        return Completion(self.request.id, sampled, self.logprobs, finish)
+    def sampled(self) -> list[int]:
+        return self.tokens[len(self.request.tokens) :]
 
-
-class _PrefixCache:
-    """Keys and values by slot, and the attention of one forward pass over them."""
-
-    def __init__(self) -> None:
-        self.slot_of: dict[tuple[int, int], int] = {}  # (slot of the token before, token) -> slot
-        self.todo: dict[int, tuple[int, list[int]]] = {}  # slot -> (token, the slots it sees)
-        self._layers: dict[int, Tensor] = {}  # (slots, 2 for key and value, kv heads, head size)
-        self._blocks: list[tuple[slice, Tensor, Tensor]] = []  # rows of todo, S slots, (rows, S)
-
-    def place(self, job: _Job) -> None:
-        """Give each of the job's tokens a slot, and note those that this pass must compute."""
-        for token in job.tokens[len(job.slots) :]:
-            prefix = (job.slots[-1] if job.slots else -1, token)
-            is_new = prefix not in self.slot_of
-            job.slots.append(self.slot_of.setdefault(prefix, len(self.slot_of)))
-            if is_new or len(job.slots) == len(job.tokens):  # the last token yields the logits
-                self.todo[job.slots[-1]] = (token, job.slots.copy())
-
-    def plan(self, ends: list[int], device: torch.device) -> None:
-        """Cut `todo` into blocks at `ends`, and work out who in each block sees which slots.
-
-        One mask over all slots would be right too, but nearly all of it would be wasted.
-        """
-        self._new_slots = torch.tensor(list(self.todo), device=device)
-        paths, self._blocks = [seen for _, seen in self.todo.values()], []
-        for start, end in pairwise(sorted({0, *ends, len(paths)})):
-            block = paths[start:end]
-            slots, columns = torch.tensor(list(chain(*block))).unique(return_inverse=True)
-            mask = torch.zeros(len(block), len(slots), dtype=torch.bool)
-            mask[torch.repeat_interleave(torch.tensor(list(map(len, block)))), columns] = True
-            self._blocks.append((slice(start, end), slots.to(device), mask.to(device)))
-
-    def attend(self, layer: int, query: Tensor, key_value: Tensor, scale: float) -> Tensor:
-        """query (T, heads, D) and key_value (T, 2, kv heads, D) are those of the T `todo` slots."""
-        stored = self._layers.get(layer, key_value[:0])
-        if len(stored) < len(self.slot_of):
-            room = key_value.new_empty(len(self.slot_of), *key_value.shape[1:])
-            stored = self._layers[layer] = torch.cat([stored, room])
-        stored[self._new_slots] = key_value
-        attended = []
-        for rows, slots, mask in self._blocks:
-            keys, values = stored.index_select(0, slots).permute(1, 2, 0, 3)[:, None]
-            queries = query[rows].transpose(0, 1)  # (heads, rows, D)
-            # Heads that share keys are stacked as more rows, so those keys are read once.
-            stacked = queries.reshape(*keys.shape[:2], -1, keys.shape[-1])
-            block = scaled_dot_product_attention(
-                stacked, keys, values, mask.repeat(stacked.shape[2] // len(mask), 1), scale=scale
-            )
-            attended.append(block.reshape(queries.shape).transpose(0, 1))
-        return torch.cat(attended)
-
-
-def _cached_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, **options: Any
-) -> tuple[Tensor, None]:
-    """transformers calls this in place of a layer's attention, with tensors (1, heads, T, D)."""
-    attended = options["prefix_cache"].attend(
-        module.layer_idx,
-        query[0].transpose(0, 1),
-        torch.cat([key, value]).permute(2, 0, 1, 3),
-        options["scaling"],
-    )
-    return attended[None], None
-
-
-def _few_rows_linear(layer: nn.Linear, rows: Tensor) -> Tensor:
-    """x W^T as (W x^T)^T. With few rows, a CPU spends half of the first on rearranging W."""
-    product = (layer.weight @ rows[0].T).T.contiguous()[None]
-    return product if layer.bias is None else product + layer.bias
+    def completion(self, finish: _Finish) -> Completion:
+        return Completion(self.request.id, self.sampled(), self.logprobs, finish)
 
 
 class TransformersSampler:
-    """A `Sampler` with its own copy of the model. The model's generation config plays no part."""
+    """A `Sampler` with a separate copy of the model. Its generation config plays no part."""
 
     def __init__(
         self,
@@ -196,23 +137,10 @@ class TransformersSampler:
         device: str = "cpu",
         batch_size: int = 48,
     ) -> None:
-        AttentionInterface.register("prefix_cache", _cached_attention)
         self._tokenizer: Any = AutoTokenizer.from_pretrained(model)
-        self._model: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-        layers = set(getattr(self._model.config, "layer_types", None) or ())
-        plain_attention = layers <= {"full_attention", "sliding_attention"}
-        if not (plain_attention and self._model.is_backend_compatible()):
-            raise ValueError(
-                f"{model} has layers that the sampler cannot cache. Use a model with plain "
-                "attention, such as SmolLM2, Llama, Qwen2.5 or Qwen3."
-            )
-        self._model.set_attn_implementation("prefix_cache")
-        self._model.to(device).eval()
-        for module in self._model.modules():
-            if type(module) is nn.Linear and (device, dtype) == ("cpu", torch.float32):
-                module.forward = partial(_few_rows_linear, module)  # type: ignore[method-assign]
+        self._model = _load_with_cached_attention(model, dtype, device)
         self._batch_size = batch_size
-        self._waiting: dict[int, _Job] = {}
+        self._waiting: dict[int, _Job] = {}  # by the request's id
         self._running: list[_Job] = []
         self._cache = _PrefixCache()
 
@@ -220,7 +148,8 @@ class TransformersSampler:
         window = getattr(self._model.config, "sliding_window", None)
         if window and len(request.tokens) + request.max_tokens > window:
             raise ValueError(f"a request may not outgrow the model's sliding window of {window}.")
-        self._waiting[request.id] = _Job(request, list(request.tokens), random.Random(request.seed))
+        job = _Job(request, tokens=list(request.tokens), rng=random.Random(request.seed))
+        self._waiting[request.id] = job
 
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
@@ -230,40 +159,31 @@ class TransformersSampler:
         if not self.busy():
             return []
         self._schedule()
-        todo, device = self._cache.todo, self._model.device
-        row_of = {slot: row for row, slot in enumerate(todo)}
-        tokens = [token for token, _ in todo.values()]
-        positions = [len(seen) - 1 for _, seen in todo.values()]
-        last_rows = [row_of[job.slots[-1]] for job in self._running]
-        logits = self._model(
-            input_ids=torch.tensor([tokens], device=device),
-            position_ids=torch.tensor([positions], device=device),
-            logits_to_keep=torch.tensor(last_rows, device=device),
-            use_cache=False,  # transformers' own
-            prefix_cache=self._cache,
-        ).logits[0]  # (running, vocabulary)
+        logits = self._forward()  # (running, vocabulary)
+        tokens, logprobs = self._draw_for_each_job(logits)
 
-        jobs = zip(self._running, logits, strict=True)
-        draws = [_draw(own, job.request, job.rng.random()) for job, own in jobs]
-        # One copy for all, since each would make the CPU wait for the GPU.
-        drawn, logprobs = (torch.cat(column).tolist() for column in zip(*draws, strict=True))
-        finished, still_running = [], []
-        for job, token, logprob in zip(self._running, drawn, logprobs, strict=True):
+        finished = []
+        still_running = []
+        for job, token, logprob in zip(self._running, tokens, logprobs, strict=True):
             job.tokens.append(token)
             job.logprobs.append(logprob)
-            if completion := self._completion(job):
-                finished.append(completion)
+            finish = self._why_finished(job)
+            if finish:
+                finished.append(job.completion(finish))
             else:
                 still_running.append(job)
         self._running = still_running
         return finished
 
     def pause(self) -> list[Completion]:
-        jobs, self._running, self._waiting = [*self._running, *self._waiting.values()], [], {}
+        jobs = [*self._running, *self._waiting.values()]
+        self._running = []
+        self._waiting = {}
         return [job.completion("paused") for job in jobs]
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        # A tied weight has two names. Both are accepted, and the first is required.
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
         missing = {name for name, _ in self._model.named_parameters()}
         for name, tensor in weights:
@@ -288,45 +208,227 @@ class TransformersSampler:
         self._running = []
 
     def _schedule(self) -> None:
-        """Choose this step's jobs and tokens."""
+        """Choose this step's jobs: the running ones, then waiting ones while there is room."""
         in_use = sum(len(job.tokens) for job in self._running)
         if len(self._cache.slot_of) > 2 * in_use + _SPARE_SLOTS:
             self._clear_cache()
-        cache, ends = self._cache, []
+        cache = self._cache
         cache.todo = {}
         self._running.sort(key=lambda job: job.request.id)  # neighbours tend to share a prompt
+
+        jobs_per_block = _REQUESTS_PER_BLOCK[self._model.device.type]
+        block_starts = []
         for index in range(self._batch_size):
             if index == len(self._running):
-                if not self._waiting or len(cache.todo) >= index + _NEW_TOKENS_PER_STEP:
+                prompt_tokens = len(cache.todo) - index  # beyond the one token that each job needs
+                if not self._waiting or prompt_tokens >= _NEW_TOKENS_PER_STEP:
                     break
-                self._running.append(self._waiting.pop(min(self._waiting)))
-            if index % _REQUESTS_PER_BLOCK[self._model.device.type] == 0:
-                ends.append(len(cache.todo))
+                lowest_id = min(self._waiting)
+                self._running.append(self._waiting.pop(lowest_id))
+            if index % jobs_per_block == 0:
+                block_starts.append(len(cache.todo))
             cache.place(self._running[index])
-        cache.plan(ends, self._model.device)
+        cache.plan(block_starts, self._model.device)
 
-    def _completion(self, job: _Job) -> Completion | None:
-        request, sampled = job.request, job.tokens[len(job.request.tokens) :]
+    def _forward(self) -> Tensor:
+        """Run the model over this step's tokens. Return the logits of each job's next token."""
+        todo = self._cache.todo
+        tokens = [pending.token for pending in todo.values()]
+        positions = [len(pending.sees) - 1 for pending in todo.values()]
+        row_of_slot = {slot: row for row, slot in enumerate(todo)}
+        last_rows = [row_of_slot[job.slots[-1]] for job in self._running]
+        device = self._model.device
+        output = self._model(
+            input_ids=torch.tensor([tokens], device=device),
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=torch.tensor(last_rows, device=device),
+            use_cache=False,  # our cache takes the place of transformers'
+            prefix_cache=self._cache,
+        )
+        return output.logits[0]
+
+    def _draw_for_each_job(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        """Draw each running job's next token. Return the tokens and their log-probs."""
+        tokens = []
+        logprobs = []
+        for job, job_logits in zip(self._running, logits, strict=True):
+            token, logprob = _draw(job_logits, job.request, uniform=job.rng.random())
+            tokens.append(token)
+            logprobs.append(logprob)
+        # They are copied all at once, since each copy makes the CPU wait for the GPU.
+        return torch.cat(tokens).tolist(), torch.cat(logprobs).tolist()
+
+    def _why_finished(self, job: _Job) -> _Finish | None:
+        """Say why the job's newest token ends it, or return None if it goes on."""
+        request = job.request
+        sampled = job.sampled()
         if sampled[-1] in request.stop_ids:
-            return job.completion("stop_id")
+            return "stop_id"
         for stop in request.stop_strings:
             # A token is a byte or more, so this many tokens hold the whole string.
-            if stop in self._tokenizer.decode(sampled[-len(stop.encode()) - 1 :]):
-                return job.completion("stop_string")
+            tail_length = len(stop.encode()) + 1
+            if stop in self._tokenizer.decode(sampled[-tail_length:]):
+                return "stop_string"
         if len(sampled) >= request.max_tokens:
-            return job.completion("length")
+            return "length"
         return None
 
 
 def _draw(logits: Tensor, request: Request, uniform: float) -> tuple[Tensor, Tensor]:
-    """The token at which the cumulative probability passes `uniform`, and its log-prob."""
-    probs = (logits.float() / (request.temperature or 1.0)).softmax(-1)
+    """Return the token at which the cumulative probability passes `uniform`, and its log-prob."""
+    temperature = request.temperature or 1.0  # a greedy draw reports the model's plain log-prob
+    probs = (logits.float() / temperature).softmax(-1)
     if request.temperature == 0:
         return probs.argmax()[None], probs.max().log()[None]
     if request.top_p < 1:
+        # Drop each token if the likelier ones already add up to top_p.
         ranked, order = probs.sort(descending=True)
-        probs[order[ranked.cumsum(-1) - ranked >= request.top_p]] = 0
+        likelier = ranked.cumsum(-1) - ranked
+        probs[order[likelier >= request.top_p]] = 0
         probs /= probs.sum()
     cumulative = probs.cumsum(-1, dtype=torch.float64)
-    token = torch.searchsorted(cumulative, uniform * cumulative[-1:], right=True)
+    total = cumulative[-1:]  # rounding keeps it from being exactly 1
+    token = torch.searchsorted(cumulative, uniform * total, right=True)
     return token, probs[token].log()
+
+
+# The cache, and the attention that reads it. D is the size of a head.
+
+
+class _Pending(NamedTuple):
+    """A token that the next forward pass must compute."""
+
+    token: int
+    sees: list[int]  # the slots of the tokens before it, and then its slot
+
+
+class _Block(NamedTuple):
+    """Pending tokens that attend in one call."""
+
+    rows: slice  # which of the pending tokens they are
+    slots: Tensor  # (S,) every slot that any of them sees
+    mask: Tensor  # (rows, S) which of them sees which
+
+
+class _PrefixCache:
+    """Keys and values by slot, and the attention of one forward pass over them."""
+
+    def __init__(self) -> None:
+        self.slot_of: dict[tuple[int, int], int] = {}  # (slot of the token before, token) -> slot
+        self.todo: dict[int, _Pending] = {}  # by slot, in the order of the forward pass's rows
+        self._layers: dict[int, Tensor] = {}  # (slots, 2 for key and value, kv heads, D)
+        self._blocks: list[_Block] = []
+
+    def place(self, job: _Job) -> None:
+        """Give each of the job's tokens a slot, and note those that this pass must compute."""
+        for token in job.tokens[len(job.slots) :]:
+            slot_before = job.slots[-1] if job.slots else _NO_SLOT
+            prefix = (slot_before, token)
+            is_new = prefix not in self.slot_of
+            if is_new:
+                self.slot_of[prefix] = len(self.slot_of)
+            slot = self.slot_of[prefix]
+            job.slots.append(slot)
+            is_last = len(job.slots) == len(job.tokens)
+            if is_new or is_last:  # the last token yields the logits, which are not cached
+                self.todo[slot] = _Pending(token, sees=job.slots.copy())
+
+    def plan(self, block_starts: list[int], device: torch.device) -> None:
+        """Cut `todo` into blocks, and work out which token of each block sees which slots."""
+        # One mask over all slots would be right too, but nearly all of it would be wasted.
+        self._todo_slots = torch.tensor(list(self.todo), device=device)
+        seen = [pending.sees for pending in self.todo.values()]
+        edges = sorted({0, *block_starts, len(seen)})
+        self._blocks = []
+        for start, end in pairwise(edges):
+            slots, mask = _visibility(seen[start:end])
+            self._blocks.append(_Block(slice(start, end), slots.to(device), mask.to(device)))
+
+    def attend(self, layer: int, query: Tensor, key_value: Tensor, scale: float) -> Tensor:
+        """Store the T pending tokens' keys and values, and return their attention (T, heads, D).
+
+        `query` is (T, heads, D), and `key_value` is (T, 2, kv heads, D).
+        """
+        stored = self._store(layer, key_value)
+        attended = []
+        for block in self._blocks:
+            seen = stored.index_select(0, block.slots)  # (S, 2, kv heads, D)
+            keys, values = seen.permute(1, 2, 0, 3)[:, None]  # each (1, kv heads, S, D)
+            queries = query[block.rows].transpose(0, 1)  # (heads, rows, D)
+            # Heads that share keys are stacked as more rows, so those keys are read once.
+            _, kv_heads, _, head_size = keys.shape
+            heads_per_key = len(queries) // kv_heads
+            stacked = queries.reshape(1, kv_heads, -1, head_size)
+            mask = block.mask.repeat(heads_per_key, 1)
+            output = scaled_dot_product_attention(stacked, keys, values, mask, scale=scale)
+            attended.append(output.reshape(queries.shape).transpose(0, 1))
+        return torch.cat(attended)
+
+    def _store(self, layer: int, key_value: Tensor) -> Tensor:
+        """Write the pending tokens' keys and values to their slots. Return all of the layer's."""
+        stored = self._layers.get(layer, key_value[:0])
+        slot_count = len(self.slot_of)
+        if len(stored) < slot_count:  # it at least doubles, so that it is seldom copied
+            room = key_value.new_empty(slot_count, *key_value.shape[1:])
+            stored = torch.cat([stored, room])
+            self._layers[layer] = stored
+        stored[self._todo_slots] = key_value
+        return stored
+
+
+def _visibility(seen: list[list[int]]) -> tuple[Tensor, Tensor]:
+    """Turn the slots that each row sees into the S distinct slots and a mask (rows, S).
+
+    [[0, 2], [0, 5]] gives the slots [0, 2, 5] and the mask [[1, 1, 0], [1, 0, 1]].
+    """
+    all_seen = torch.tensor(list(chain.from_iterable(seen)))  # [0, 2, 0, 5]
+    slots, columns = all_seen.unique(return_inverse=True)  # [0, 2, 5] and [0, 1, 0, 2]
+    counts = torch.tensor([len(row) for row in seen])  # [2, 2]
+    rows = torch.repeat_interleave(counts)  # [0, 0, 1, 1]
+    mask = torch.zeros(len(seen), len(slots), dtype=torch.bool)
+    mask[rows, columns] = True
+    return slots, mask
+
+
+def _load_with_cached_attention(name: str, dtype: torch.dtype, device: str) -> Any:
+    """Load a model whose layers attend through the `prefix_cache` that a forward pass is given."""
+    AttentionInterface.register("prefix_cache", _cached_attention)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    layer_types = set(getattr(model.config, "layer_types", None) or ())
+    plain_attention = layer_types <= {"full_attention", "sliding_attention"}
+    if not (plain_attention and model.is_backend_compatible()):
+        raise ValueError(
+            f"{name} has layers that the sampler cannot cache. Use a model with plain "
+            "attention, such as SmolLM2, Llama, Qwen2.5 or Qwen3."
+        )
+    model.set_attn_implementation("prefix_cache")
+    model.to(device).eval()
+    if device == "cpu" and dtype == torch.float32:
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.forward = partial(_few_rows_linear, module)  # type: ignore[method-assign]
+    return model
+
+
+def _cached_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """Stand in for a layer's attention. transformers passes tensors of shape (1, heads, T, D)."""
+    cache: _PrefixCache = options["prefix_cache"]
+    attended = cache.attend(
+        layer=module.layer_idx,
+        query=query[0].transpose(0, 1),
+        key_value=torch.cat([key, value]).permute(2, 0, 1, 3),
+        scale=options["scaling"],
+    )
+    return attended[None], None
+
+
+def _few_rows_linear(layer: nn.Linear, rows: Tensor) -> Tensor:
+    """Compute the layer's x W^T as (W x^T)^T."""
+    # With few rows, a CPU spends half the time of the usual form on rearranging W.
+    transposed = layer.weight @ rows[0].T  # (outputs, T)
+    product = transposed.T.contiguous()[None]  # (1, T, outputs)
+    if layer.bias is None:
+        return product
+    return product + layer.bias

@@ -7,14 +7,14 @@ Each rank has its own engine with the whole model, and takes turns with the trai
 Asleep, the engine holds neither weights nor cache. New weights are copied in a tensor at a time.
 On a CPU the same calls run, but sleep frees no memory.
 
-Imports: sampler.py for the request types; vllm, only once an engine is made.
+vLLM is optional, so it is imported only once an engine is made.
 """
 
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ _CPU_CACHE_TOKENS = 16384  # left to itself, vLLM would take most of the machine
 
 
 def why_not_vllm(model: str) -> str | None:
-    """What keeps vLLM from running `model` here, if anything does."""
+    """Say what keeps vLLM from running `model` here, or return None if nothing does."""
     on_gpu = torch.cuda.is_available()
     if find_spec("vllm") is None:
         command = "pip install -r requirements-gpu.txt" if on_gpu else "make vllm"
@@ -37,9 +37,10 @@ def why_not_vllm(model: str) -> str | None:
 
 
 def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
-    """A key and a value for each of a layer's key-value heads."""
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    return 2 * config.num_hidden_layers * heads * _head_size(config) * dtype.itemsize
+    """Count the bytes that one token takes in the cache."""
+    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    vectors = 2 * config.num_hidden_layers * kv_heads  # a key and a value for each head
+    return vectors * _head_size(config) * dtype.itemsize
 
 
 def _head_size(config: Any) -> int:
@@ -47,7 +48,10 @@ def _head_size(config: Any) -> int:
 
 
 class VllmSampler:
-    """`max_tokens` bounds prompt plus response. `gpu_memory` is the engine's share while awake."""
+    """A `Sampler` that runs on vLLM.
+
+    `max_tokens` bounds prompt plus response. `gpu_memory` is the engine's share while it is awake.
+    """
 
     def __init__(
         self,
@@ -58,17 +62,18 @@ class VllmSampler:
         gpu_memory: float = 0.6,
         seed: int = 0,
     ) -> None:
-        on_gpu, config = torch.cuda.is_available(), AutoConfig.from_pretrained(model)
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the weights must be in this process
-        os.environ["VLLM_NO_USAGE_STATS"] = os.environ["DO_NOT_TRACK"] = "1"
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # engines do not talk to each other
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if on_gpu else "ERROR")
+        on_gpu = torch.cuda.is_available()
+        config = AutoConfig.from_pretrained(model)
+        _set_environment(on_gpu)
         from vllm import LLM
 
-        options: dict[str, Any] = {"enable_sleep_mode": True, "gpu_memory_utilization": gpu_memory}
-        if not on_gpu:
-            room = max(_CPU_CACHE_TOKENS, 2 * max_tokens) * cache_bytes_per_token(config, dtype)
-            options = {"enforce_eager": True, "kv_cache_memory_bytes": room}
+        options: dict[str, Any]
+        if on_gpu:
+            options = {"enable_sleep_mode": True, "gpu_memory_utilization": gpu_memory}
+        else:
+            cache_tokens = max(_CPU_CACHE_TOKENS, 2 * max_tokens)
+            cache_bytes = cache_tokens * cache_bytes_per_token(config, dtype)
+            options = {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
         if torch.distributed.is_initialized():
             options["distributed_executor_backend"] = "external_launcher"
         self._llm = LLM(
@@ -83,12 +88,12 @@ class VllmSampler:
             use_tqdm_on_load=False,
             **options,
         )
-        with torch.device("meta"):
-            shapes = AutoModelForCausalLM.from_config(config)
-        self._weight_names = {name for name, _ in shapes.named_parameters()}
-        self._engine, self._dtype, self._max_tokens = self._llm.llm_engine, dtype, max_tokens
+        self._engine = self._llm.llm_engine
+        self._weight_names = _weight_names(config)
+        self._dtype = dtype
+        self._max_tokens = max_tokens
         self._asleep = False
-        self._so_far: dict[int, Completion] = {}  # of each unfinished request
+        self._so_far: dict[int, Completion] = {}  # what each unfinished request has sampled
 
     def add(self, request: Request) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -112,26 +117,32 @@ class VllmSampler:
         )
         prompt: Any = {"prompt_token_ids": list(request.tokens)}
         self._engine.add_request(str(request.id), prompt, settings)
-        self._so_far[request.id] = Completion(request.id, [], [], "paused")
+        self._so_far[request.id] = Completion(request.id, tokens=[], logprobs=[], finish="paused")
 
     def busy(self) -> bool:
         return self._engine.has_unfinished_requests()
 
     def step(self) -> list[Completion]:
+        if not self.busy():
+            return []
         finished = []
-        for output in self._engine.step() if self.busy() else ():
-            (new,), so_far = output.outputs, self._so_far[int(output.request_id)]
+        for output in self._engine.step():
+            request_id = int(output.request_id)
+            so_far = self._so_far[request_id]
+            (new,) = output.outputs  # a request has one sample, and this is what the step added
             for token, logprobs in zip(new.token_ids, new.logprobs, strict=True):
                 so_far.tokens.append(token)
                 so_far.logprobs.append(logprobs[token].logprob)
             if output.finished:
-                finished.append(replace(self._so_far.pop(so_far.id), finish=_finish(new)))
+                del self._so_far[request_id]
+                finished.append(replace(so_far, finish=_why_finished(new)))
         return finished
 
     def pause(self) -> list[Completion]:
-        paused, self._so_far = self._so_far, {}
-        self._engine.abort_request(list(map(str, paused)))
-        return list(paused.values())
+        paused = list(self._so_far.values())
+        self._so_far = {}
+        self._engine.abort_request([str(completion.id) for completion in paused])
+        return paused
 
     def sleep(self) -> None:
         if self.busy():  # vLLM would drop the requests, yet go on reporting them as unfinished
@@ -142,6 +153,7 @@ class VllmSampler:
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         # vLLM joins q, k and v into one tensor, and calls it loaded once any of them has come.
+        # So we check both sides: `missing` has our names, and `untouched` has vLLM's.
         missing = set(self._weight_names)
 
         def arriving() -> Iterator[tuple[str, Tensor]]:
@@ -151,11 +163,13 @@ class VllmSampler:
 
         def load(model: Any) -> set[str]:
             loaded = model.load_weights(arriving())
-            return {name for name, _ in model.named_parameters()} - loaded
+            expected = {name for name, _ in model.named_parameters()}
+            return expected - loaded
 
         self._wake("weights")
         (untouched,) = self._llm.apply_model(load)
-        if absent := missing or untouched:
+        absent = missing or untouched
+        if absent:
             raise ValueError(f"{len(absent)} tensors did not arrive, such as {min(absent)}")
         self._wake("kv_cache")
         self._asleep = False
@@ -166,14 +180,34 @@ class VllmSampler:
         self._engine.engine_core.shutdown()
 
     def _wake(self, part: str) -> None:
+        """Give a sleeping engine back the memory for its "weights" or its "kv_cache"."""
         if self._asleep:
             torch.cuda.empty_cache()  # what the trainer has freed, torch still holds
             self._llm.wake_up(tags=[part])
 
 
-def _finish(sample: Any) -> Any:
+def _set_environment(on_gpu: bool) -> None:
+    """Set the variables that vLLM reads, before it is imported."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the weights must be in this process
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    os.environ["DO_NOT_TRACK"] = "1"
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # engines do not talk to each other
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if on_gpu else "ERROR")
+
+
+def _weight_names(config: Any) -> set[str]:
+    """List a model's parameters by transformers' names, without taking memory for them."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    return {name for name, _ in model.named_parameters()}
+
+
+def _why_finished(sample: Any) -> Literal["stop_id", "stop_string", "length"]:
+    """Translate vLLM's reason for ending a request into a `Completion`'s."""
     if sample.finish_reason == "length":
         return "length"
     if sample.finish_reason != "stop":
         raise RuntimeError(f"vLLM ended a request with {sample.finish_reason!r}.")
-    return "stop_string" if isinstance(sample.stop_reason, str) else "stop_id"
+    if isinstance(sample.stop_reason, str):
+        return "stop_string"
+    return "stop_id"
