@@ -2,17 +2,30 @@
 
 import gzip
 import io
-import json
 import sys
 import zlib
 from pathlib import Path
 
-from bs4 import UnicodeDammit
+import chardet
 
 MAX_ROW_CHARS = 2**27
 
 _MAX_FILE_BYTES = 2**31
 _CHUNK_BYTES = 2**20
+
+# Given a free choice, chardet takes the one accent of a short file for a letter of another script.
+_ENCODINGS = [
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+    "cp1252",  # Windows-1252, which Excel writes unless it is told not to
+]
 
 # The first bytes of a file give away its format.
 _GZIP_START = b"\x1f\x8b"
@@ -23,22 +36,24 @@ _XLS_START = b"\xd0\xcf\x11\xe0"
 def read_text(file: Path) -> str:
     """Return the text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
     raw = _read_bytes(file)
-    if not raw:
-        return ""  # the library would warn of damage
+    encoding = chardet.detect(
+        raw,
+        include_encodings=_ENCODINGS,
+        max_bytes=_MAX_FILE_BYTES,  # the first accent may be on the last line
+        no_match_encoding="utf-8",  # so that the error below names the line that is not UTF-8
+        compat_names=False,  # Python's names for the encodings
+    )["encoding"]
+    if encoding is None:
+        raise ValueError(f"{file} holds binary data or control characters. Save it as UTF-8 text.")
 
-    # The library takes the first encoding that fits every byte.
-    encodings = [
-        json.detect_encoding(raw),  # UTF-8, -16 or -32, even with no byte-order mark
-        "windows-1252",  # what Excel writes, unless it is told not to
-        "latin-1",  # fits any bytes, which keeps the library from guessing
-    ]
-    decoded = UnicodeDammit(raw, user_encodings=encodings)
-
-    if decoded.unicode_markup is None or decoded.original_encoding == "latin-1":
-        raise ValueError(f"{file} is damaged, or in an unknown encoding. Save the file as UTF-8.")
-    if decoded.original_encoding == "windows-1252":
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{file}, line {line}: {error.reason}. Save the file as UTF-8.") from None
+    if encoding == "cp1252" and not text.isascii():
         print(f"note: {file} is not UTF-8, so it is read as Windows-1252", file=sys.stderr)
-    return decoded.unicode_markup
+    return text
 
 
 def _read_bytes(file: Path) -> bytes:
@@ -59,9 +74,11 @@ def _read_up_to_limit(stream: io.BufferedIOBase, file: Path) -> bytes:
     """Read a stream in chunks, since a small gzip file can unpack to more than memory holds."""
     chunks = []
     size = 0
-    while chunk := stream.read(_CHUNK_BYTES):
+    while True:
+        chunk = stream.read(_CHUNK_BYTES)
+        if not chunk:
+            return b"".join(chunks)
         size += len(chunk)
         if size > _MAX_FILE_BYTES:
             raise ValueError(f"{file} is over 2 GB. Split it into a folder, or use parquet.")
         chunks.append(chunk)
-    return b"".join(chunks)
