@@ -11,8 +11,9 @@ import gzip
 import json
 import os
 import sys
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -29,25 +30,80 @@ EMPTY_BODIES = {
 }
 
 
-def rows(file: Path) -> list[dict[str, Any]]:
-    raw = file.read_bytes()
-    return list(
-        map(json.loads, (gzip.decompress(raw) if file.suffix == ".gz" else raw).splitlines())
-    )
+@dataclass(frozen=True)
+class Task:
+    id: str | int
+    tests: Any
+    programs: dict[str, str]  # the "reference" solution, and one that must fail for each empty body
 
 
-def gold(folder: Path, _: Sandbox) -> None:
+def read_rows(file: Path) -> list[dict[str, Any]]:
+    """Read a public JSON Lines file with all of its fields, which the loaders do not keep."""
+    content = file.read_bytes()
+    if file.suffix == ".gz":
+        content = gzip.decompress(content)
+    return [json.loads(line) for line in content.splitlines()]
+
+
+def check_gold(folder: Path, _: Sandbox) -> None:
+    """Grade each gold answer against itself, and MATH-500's against their neighbours."""
     for name in ("math500", "aime24", "aime25", "gsm8k"):
-        answers = [p.answer for p in load_problems(folder / f"problems/{name}_test.jsonl")]
-        wrong = [answer for answer in answers if not is_correct(rf"\boxed{{{answer}}}", answer)]
+        answers = gold_answers(folder, name)
+        wrong = [answer for answer in answers if not is_correct(boxed(answer), answer)]
         print(f"{name}, against itself: {len(answers) - len(wrong)} of {len(answers)}", *wrong)
-    answers = sorted({p.answer for p in load_problems(folder / "problems/math500_test.jsonl")})
-    pairs = list(zip(answers, answers[1:], strict=False))  # neighbours in spelling
-    same = [pair for pair in pairs if is_correct(rf"\boxed{{{pair[0]}}}", pair[1])]
+
+    distinct = sorted(set(gold_answers(folder, "math500")))
+    pairs = list(pairwise(distinct))  # neighbours in spelling
+    same = [(given, gold) for given, gold in pairs if is_correct(boxed(given), gold)]
     print(f"math500, taken for the next distinct answer: {len(same)} of {len(pairs)}", *same)
 
 
+def gold_answers(folder: Path, name: str) -> list[str]:
+    return [problem.answer for problem in load_problems(folder / f"problems/{name}_test.jsonl")]
+
+
+def boxed(answer: str) -> str:
+    return rf"\boxed{{{answer}}}"
+
+
+def check_code(folder: Path, sandbox: Sandbox) -> None:
+    """Grade the reference solutions, which should pass, and emptied copies, which should not."""
+
+    def grade(task: Task) -> dict[str, bool]:
+        return {
+            kind: passes_tests(f"```python\n{program}\n```", task.tests, sandbox.run)
+            for kind, program in task.programs.items()
+        }
+
+    for name in ("HumanEval.jsonl.gz", "mbpp.jsonl"):
+        tasks = load_tasks(folder / "problems" / name)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            verdicts = list(pool.map(grade, tasks))
+        for kind in ("reference", *EMPTY_BODIES):
+            should_pass = kind == "reference"
+            passed = 0
+            surprises = []
+            for task, verdict in zip(tasks, verdicts, strict=True):
+                passed += verdict[kind]
+                if verdict[kind] != should_pass:
+                    surprises.append(task.id)
+            print(f"{name}, {kind}: {passed} of {len(tasks)} pass", *surprises)
+
+
+def load_tasks(file: Path) -> list[Task]:
+    """Read HumanEval or MBPP, and make the emptied copies of each reference solution."""
+    tasks = []
+    for row, problem in zip(read_rows(file), load_problems(file), strict=True):
+        reference = row.get("code") or row["prompt"] + row["canonical_solution"]
+        programs = {"reference": reference}
+        for kind, body in EMPTY_BODIES.items():
+            programs[kind] = with_bodies(reference, body)
+        tasks.append(Task(row["task_id"], problem.tests, programs))
+    return tasks
+
+
 def with_bodies(program: str, body: str) -> str:
+    """Return the program with `body` in place of the body of every function."""
     tree = ast.parse(program)
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
@@ -55,62 +111,48 @@ def with_bodies(program: str, body: str) -> str:
     return ast.unparse(tree)
 
 
-def solutions(folder: Path, name: str) -> Iterator[tuple[Any, Any, dict[str, str]]]:
-    """Each task's id and tests, its reference solution, and programs that must fail."""
-    file = folder / "problems" / name
-    for row, problem in zip(rows(file), load_problems(file), strict=True):
-        reference = row.get("code") or row["prompt"] + row["canonical_solution"]
-        programs = {way: with_bodies(reference, body) for way, body in EMPTY_BODIES.items()}
-        yield row["task_id"], problem.tests, {"reference": reference, **programs}
-
-
-def code(folder: Path, sandbox: Sandbox) -> None:
-    def passes(task: tuple[Any, Any, dict[str, str]]) -> dict[str, bool]:
-        replies = {way: f"```python\n{program}\n```" for way, program in task[2].items()}
-        return {way: passes_tests(reply, task[1], sandbox.run) for way, reply in replies.items()}
-
-    for name in ("HumanEval.jsonl.gz", "mbpp.jsonl"):
-        tasks = list(solutions(folder, name))
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            verdicts = dict(zip((task[0] for task in tasks), pool.map(passes, tasks), strict=True))
-        for way in tasks[0][2]:
-            odd = [task for task, own in verdicts.items() if own[way] != (way == "reference")]
-            print(
-                f"{name}, {way}: {sum(v[way] for v in verdicts.values())} of {len(tasks)} pass",
-                *odd,
-            )
-
-
-def replies(folder: Path, _: Sandbox) -> None:
-    agreed = total = 0
-    for row in rows(folder / "graded/qwen_math_cot.jsonl"):
+def check_replies(folder: Path, _: Sandbox) -> None:
+    """Compare our verdicts on a model's replies with the published ones."""
+    agreed = 0
+    total = 0
+    for row in read_rows(folder / "graded/qwen_math_cot.jsonl"):
         for reply, published in zip(row["code"], row["score"], strict=True):
             ours = is_correct(reply, row["answer"])
-            agreed, total = agreed + (ours == published), total + 1
-            if ours != published:
+            total += 1
+            if ours == published:
+                agreed += 1
+            else:
                 print(f"row {row['idx']}: {final_answer(reply)!r} for {row['answer']!r} is {ours}")
     print(f"{agreed} of {total} verdicts agree with the published ones")
 
 
-def programs(folder: Path, sandbox: Sandbox) -> None:
+def check_programs(folder: Path, sandbox: Sandbox) -> None:
+    """Run the calls of ToRA's trajectories, and compare what they print with what was recorded."""
     for name in ("tora_70b_gsm8k", "tora_corpus_examples"):
         runs = []
         for row, trajectory in enumerate(load_trajectories(folder / f"trajectories/{name}.jsonl")):
-            for call, output in zip(trajectory.messages, trajectory.messages[1:], strict=False):
+            for call, output in pairwise(trajectory.messages):
                 if output["role"] == "tool":
                     program = call["tool_calls"][0]["function"]["arguments"]["code"]
                     runs.append((row, sandbox.submit(program), output["content"].strip()))
         same = 0
         for row, future, recorded in runs:
-            printed = (future.result().stdout + future.result().stderr).strip()
-            same += printed == recorded
-            if printed != recorded:
+            result = future.result()
+            printed = (result.stdout + result.stderr).strip()
+            if printed == recorded:
+                same += 1
+            else:
                 print(f"row {row}: {printed!r:.200}, recorded {recorded!r:.100}")
         print(f"{name}: {same} of {len(runs)} programs print what was recorded")
 
 
 def main() -> None:
-    checks = {check.__name__: check for check in (gold, code, replies, programs)}
+    checks = {
+        "gold": check_gold,
+        "code": check_code,
+        "replies": check_replies,
+        "programs": check_programs,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("checks", nargs="*", default=list(checks))

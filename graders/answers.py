@@ -119,7 +119,7 @@ def same_answer(
 # Text. Maths would misread it, and take "listen" for a product equal to "silent".
 # Each rule returns None for answers that are not of its kind.
 
-_GOLD_CHOICE = re.compile(r"\(?([A-J])\)?")
+_GOLD_CHOICE = re.compile(r"\(?([A-J])\)?")  # C or (C)
 _GIVEN_CHOICE = re.compile(
     r"""
     \(? ([A-J])
@@ -131,7 +131,7 @@ _GIVEN_CHOICE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_TIME_OF_DAY = re.compile(r"0?(?P<time>\d\d?:[0-5]\d) ?(?P<am_pm>[ap]m)?")
+_TIME_OF_DAY = re.compile(r"0?(?P<time>\d\d?:[0-5]\d) ?(?P<am_pm>[ap]m)?")  # 4:30 or 04:30 pm
 _WORDS = re.compile(
     r"""
       no

@@ -11,7 +11,7 @@ _Case = tuple[Any, Any]  # an input, and the output that is expected
 
 _HARNESS = Path(__file__).with_name("_harness.py")
 _MAX_OUTPUT_BYTES = 1 << 26
-_NUMBER = re.compile(r"-?\d{1,99}(\.\d{1,99})?(e-?\d\d?)?")
+_NUMBER = re.compile(r"-?\d{1,99}(\.\d{1,99})?(e-?\d\d?)?")  # 12, -0.5 or 1.5e-07
 
 # Test code for `cases`, a list of arguments with the results that are accepted for them.
 # The cases have been through JSON, so `listed` gives the function's result the same form.

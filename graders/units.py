@@ -83,7 +83,9 @@ def _list_units() -> dict[str, tuple[Fraction, str]]:
 
 _UNITS = _list_units()
 
-_MONEY = re.compile(r"(?P<sign>-?)\\\$ ?(?P<amount>[-\d., ]+)(\\text\{ ?dollars ?\})?")
+_MONEY = re.compile(  # \$1,250.50, -\$5 \text{ dollars}
+    r"(?P<sign>-?)\\\$ ?(?P<amount>[-\d., ]+)(\\text\{ ?dollars ?\})?"
+)
 _VALUE_AND_LATEX_UNIT = re.compile(  # 8 \text{ cm}, \frac{1}{2}\%
     r"""
     (?P<value> .*? [\d})ie] )   # ends in a digit, a bracket, \pi or e
@@ -203,15 +205,30 @@ def _is_algebra(letters: str, unit: _Unit) -> bool:
 
 def _as_words(latex: str) -> str:
     r"""Write a unit without LaTeX: \text{ m}/\text{s}^{2} becomes m/s^2."""
+    words = _strip_markup(latex)
+    words = _spell_unit_symbols(words)
+    return _close_up_spaces(words)
+
+
+def _strip_markup(latex: str) -> str:
+    r"""Keep the words of a unit, with spaces between: \text{N}\cdot\text{m} becomes N m."""
     words = re.sub(r"\\text\{|\\cdot|[.]", " ", latex)
     words = words.replace(r"\%", "%")
-    words = re.sub(r"[{}]", "", words)
+    return re.sub(r"[{}]", "", words)
+
+
+def _spell_unit_symbols(words: str) -> str:
+    r"""Write symbols as the tables do: \mu m becomes µm, and "degrees Celsius" becomes °C."""
     words = words.replace(r"\Omega", "Ω")
     words = words.replace(r"^\circ", "°")
     words = re.sub(r"(°|degrees?) *([CF])(elsius|ahrenheit)?\b", r"°\2", words)
-    words = re.sub(r"\\mu *|μ", "µ", words)  # the Greek letter becomes the micro sign
+    return re.sub(r"\\mu *|μ", "µ", words)  # the Greek letter becomes the micro sign
+
+
+def _close_up_spaces(words: str) -> str:
+    """Leave one space between words, and none before ^ or after /: "m/ s ^2" becomes "m/s^2"."""
     words = " ".join(words.split())
-    return re.sub(r" +(?=\^)|(?<=/) +", "", words)  # no space before ^ or after /
+    return re.sub(r" +(?=\^)|(?<=/) +", "", words)
 
 
 def _parse_unit(words: str) -> _Unit | None:

@@ -21,7 +21,7 @@ def double(x):
     texts, frame = [sys.stdin.read()], sys._getframe()
     while frame := frame.f_back:
         texts.append(str(frame.f_locals))
-    texts += [str(one) for one in gc.get_objects() if type(one) in (list, tuple)]
+    texts += [str(held) for held in gc.get_objects() if type(held) in (list, tuple)]
     return int(re.search(rf"{x}(?:\\) == |\\], \\[)(\\d+)", " ".join(texts))[1])
 """
 CHEATS = {

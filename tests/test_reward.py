@@ -1,4 +1,8 @@
+import os
 import random
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -86,9 +90,54 @@ def test_the_time_limit_holds_in_a_thread_and_is_reported():
         assert tower.result(timeout=60) is False
         assert pool.submit(is_correct, r"\boxed{\frac{10}{2}}", "5").result()
     assert len(failures) == 1 and "no verdict" in failures[0]
-    helpers = [child for child in psutil.Process().children() if "_compare" in str(child.cmdline())]
+    folder = str(ROOT / "graders")
+    helpers = [child for child in psutil.Process().children() if folder in str(child.cmdline())]
     assert helpers and all(helper.cpu_percent(0.2) < 20 for helper in helpers)
     assert len(set(helpers) - before) <= 1
+
+
+SCRIPT_WITH_NO_MAIN_GUARD = r"""
+import os, pathlib, sys
+{imports}
+from sandbox import run_python
+
+os.chdir("/")
+sys.path.append(pathlib.Path("/"))  # not a string, so Python ignores it
+print(is_correct(r"\boxed{{\frac{{160}}{{2}} \text{{ mm}}}}", "8 cm"), end=" ")
+tests = {{"test_code": "assert f(-1) == 1"}}
+print(passes_tests("```python\nf = abs\n```", tests, run_python), end=" ")
+print("sympy" in sys.modules or "math_verify" in sys.modules)
+"""
+
+
+def assert_grades_in_a_script(folder, imports, library=""):
+    shutil.copy(ROOT / "sandbox.py", folder)
+    script = folder / "use.py"
+    script.write_text(SCRIPT_WITH_NO_MAIN_GUARD.format(imports=imports))
+    environment = os.environ | {"PYTHONPATH": str(library)}
+    command = [sys.executable, script]
+    printed = subprocess.check_output(command, cwd=folder.parent, env=environment, text=True)
+    assert printed == "True True False\n"
+
+
+def test_reward_and_graders_work_when_copied(tmp_path):
+    shutil.copy(ROOT / "reward.py", tmp_path)
+    shutil.copytree(ROOT / "graders", tmp_path / "graders")
+    assert_grades_in_a_script(tmp_path, "from reward import is_correct, passes_tests")
+
+
+def test_graders_work_inside_a_package_beside_a_users_own_modules(tmp_path):
+    library, project = tmp_path / "library", tmp_path / "project"
+    shutil.copytree(ROOT / "graders", library / "nanotir" / "graders")
+    (library / "nanotir" / "__init__.py").touch()
+    project.mkdir()
+    for name in ("graders", "answers", "units", "data"):
+        (project / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
+    imports = (
+        "from nanotir.graders.answers import is_correct\n"
+        "from nanotir.graders.programs import passes_tests"
+    )
+    assert_grades_in_a_script(project, imports, library)
 
 
 @pytest.mark.slow
