@@ -20,7 +20,11 @@ def test_the_plain_loop_samples_the_batched_loops_tokens(taught, sandbox):
         plain = run_episode(agent, "Q?", seed=seed, temperature=1.3)
         batched, *_ = rollout(agent, ["Q?", "R?", "Q?"], seed=seed, temperature=1.3)
         assert (plain.tokens, plain.mask) == (batched.tokens, batched.mask)
-        assert (plain.calls, plain.reply, plain.stop) == (batched.calls, batched.reply, batched.stop)
+        assert (plain.calls, plain.reply, plain.stop) == (
+            batched.calls,
+            batched.reply,
+            batched.stop,
+        )
         assert plain.logprobs == pytest.approx(batched.logprobs, abs=1e-4)
         if plain.calls:
             seen.add(tuple(plain.tokens))

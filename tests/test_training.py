@@ -81,7 +81,9 @@ def test_the_packed_scorer_equals_the_plain_one(tiny_model, policy, seed):
     rng, sequences = random.Random(seed), []
     for _ in range(8):  # from so few ids, they share prefixes and may even repeat
         length = rng.randint(2, 9)
-        sequences.append((rng.choices([3, 4], k=length), [0, 1, *rng.choices([0, 1], k=length - 2)]))
+        sequences.append(
+            (rng.choices([3, 4], k=length), [0, 1, *rng.choices([0, 1], k=length - 2)])
+        )
     plain_model = AutoModelForCausalLM.from_pretrained(tiny_model).to(policy.model.device)
 
     for batch in pack(sequences, max_tokens=rng.choice([12, 999])):
