@@ -1,6 +1,6 @@
 """Print what is read from a source, one JSON object a line.
 
-python data.py FILE [--columns question=NAME answer=NAME]
+This is the command `python data.py FILE [--columns question=NAME answer=NAME]`.
 """
 
 import argparse

@@ -44,7 +44,10 @@ def read_text(file: Path) -> str:
         compat_names=False,  # Python's names for the encodings
     )["encoding"]
     if encoding is None:
-        raise ValueError(f"{file} holds binary data or control characters. Save it as UTF-8 text.")
+        raise ValueError(
+            f"{file} looks like binary data. If it is text, save it as UTF-8 with a byte-order "
+            "mark, or remove its control characters."
+        )
 
     try:
         text = raw.decode(encoding)
@@ -72,7 +75,7 @@ def _read_bytes(file: Path) -> bytes:
 
 def _read_up_to_limit(stream: io.BufferedIOBase, file: Path) -> bytes:
     """Read a stream in chunks, since a small gzip file can unpack to more than memory holds."""
-    chunks = []
+    chunks: list[bytes] = []
     size = 0
     while True:
         chunk = stream.read(_CHUNK_BYTES)

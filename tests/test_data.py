@@ -4,6 +4,8 @@ import io
 import json
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 from helpers import ROOT, read_jsonl, run_script, write_jsonl
@@ -20,19 +22,68 @@ LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
     "content",
     [
         LINES.encode(),
-        LINES.encode("utf-8-sig"),
-        LINES.encode("utf-16"),
         LINES.replace("\n", "\r\n\r\n").encode(),
         json.dumps(ROWS, indent=2).encode(),
         gzip.compress(LINES.encode()),
         json.dumps({"version": 1, "data": ROWS}).encode(),
     ],
-    ids=["plain", "mark", "utf-16", "crlf", "list", "gzip", "wrapped"],
+    ids=["plain", "crlf", "list", "gzip", "wrapped"],
 )
 def test_ways_to_save_a_file(tmp_path, content):
     (tmp_path / "p.jsonl").write_bytes(content)
     expected = [Problem("Café?\u2028Yes", "1"), Problem("Two?", "2")]
     assert load_problems(tmp_path / "p.jsonl") == load_problems(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    "encoding", "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le cp1252".split()
+)
+@pytest.mark.parametrize(
+    "name, layout",
+    [("p.csv", "question,answer\n%s,1\n"), ("p.jsonl", '{"question": "%s", "answer": 1}')],
+    ids=["csv", "jsonl"],
+)
+def test_a_short_file_keeps_its_one_special_character(tmp_path, capsys, encoding, name, layout):
+    for character in "eéÀñßŸ¡°½×€™–’":
+        question = f"Caf{character}?"
+        (tmp_path / name).write_bytes((layout % question).encode(encoding))
+        assert load_problems(tmp_path / name) == [Problem(question, "1")]
+        has_note = "read as Windows-1252" in capsys.readouterr().err
+        assert has_note == (encoding == "cp1252" and character != "e")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_be_on_the_last_line_of_a_long_file(tmp_path, encoding):
+    long_question = "How many? " * 50_000
+    text = f"answer,question\n1,{long_question}\n2,Café\n"
+    (tmp_path / "p.csv").write_bytes(text.encode(encoding))
+    assert load_problems(tmp_path / "p.csv")[1] == Problem("Café", "2")
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (b"", "holds no rows"),
+        (LINES.encode() + b"\n\x81\n", "line 3: invalid start byte"),
+        (LINES.encode("utf-16")[:-1], "line 2: truncated data"),
+        (gzip.compress(LINES.encode())[:-9], "not a whole gzip file"),
+        (b"PK\x03\x04", "a workbook or an archive"),
+        (bytes(range(256)), "binary data"),
+    ],
+    ids=["empty", "stray byte", "cut utf-16", "cut gzip", "workbook", "binary"],
+)
+def test_a_file_that_cannot_be_read_is_named(tmp_path, content, message):
+    (tmp_path / "p.jsonl").write_bytes(content)
+    with pytest.raises(ValueError, match=f"p.jsonl.*{message}"):
+        load_problems(tmp_path / "p.jsonl")
+
+
+def test_the_readers_work_alone_inside_another_package(tmp_path):
+    shutil.copytree(ROOT / "readers", tmp_path / "other" / "readers")
+    (tmp_path / "p.csv").write_text("question,answer\nQ,042\n")
+    command = [sys.executable, "-c", "from other.readers.show import main; main()", "p.csv"]
+    printed = subprocess.check_output(command, cwd=tmp_path)
+    assert Problem(**json.loads(printed)) == Problem("Q", "42")
 
 
 @pytest.mark.parametrize(
