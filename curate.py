@@ -18,14 +18,20 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from agent import load_agent, load_chat
 from chat import call_message
-from data import Problem, Trajectory, load_problems, load_trajectories, question_key
-from evaluate import load_agent, load_chat, load_sets
+from data import (
+    Problem,
+    Trajectory,
+    choose_problems,
+    load_problems,
+    load_trajectories,
+)
+from evaluate import load_sets
 from judge import Group
 from mix import mix
-from policy import compute_dtype
 from prm import HEURISTIC, ProcessRewardModel, heuristic_score
-from ranks import joined, share, stoppable
+from ranks import compute_dtype, joined, share, stoppable
 from recipes import Config, exit_on_bad_input, parse_config
 from reward import is_correct
 from rollout import Episode
@@ -117,16 +123,10 @@ def _filter(args: argparse.Namespace, cfg: Config) -> None:
 
 def _distinct_problems(args: argparse.Namespace, cfg: Config) -> list[Problem]:
     """Load --problems, and keep the first of each repeated question."""
-    distinct: dict[str, Problem] = {}
-    dropped: Counter[str] = Counter()
-    for problem in load_problems(args.problems, cfg.columns)[: args.limit]:
-        key = question_key(problem.question)
-        if key in distinct:
-            dropped["repeated"] += 1
-        else:
-            distinct[key] = problem
+    problems = load_problems(args.problems, cfg.columns)[: args.limit]
+    distinct, dropped = choose_problems(problems)
     report_selection(f"Problems in {args.problems}", len(distinct), dropped)
-    return list(distinct.values())
+    return distinct
 
 
 def _rank(args: argparse.Namespace, cfg: Config) -> None:

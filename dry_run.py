@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from agent import choose_sampler, episode_tokens
 from chat import Chat
 from data import Problem
-from evaluate import choose_sampler, episode_tokens
-from policy import LOGITS_CHUNK, compute_dtype
-from ranks import RANKS
+from policy import LOGITS_CHUNK
+from ranks import RANKS, compute_dtype
 from recipes import Config
 from reward import accepted_answers, is_correct
 from vllm_sampler import cache_bytes_per_token

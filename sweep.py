@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from data import Problem
+from data import Problem, is_worth_training_on
 from evaluate import sample_groups
 from judge import Group
 from ranks import RANK, RANKS, gather
@@ -133,12 +133,12 @@ def filter_problems(agent: Agent, problems: list[Problem], k: int, cfg: Config, 
     kept = []
     dropped: Counter[str] = Counter()
     for row in sweep(agent, problems, k, cfg, out, to_rows=_rated):
-        if row["accuracy"] == 0:
-            dropped["never solved"] += 1
-        elif row["accuracy"] == 1:
-            dropped["always solved"] += 1
-        else:
+        if is_worth_training_on(row["accuracy"]):
             kept.append(row)
+        elif row["accuracy"] == 0:
+            dropped["never solved"] += 1
+        else:
+            dropped["always solved"] += 1
     report_selection(f"Problems, after {k} tries of each", len(kept), dropped)
     print(f"Kept by difficulty: {tally(kept, 'difficulty')}; by domain: {tally(kept, 'domain')}")
     write_rows(out, kept)
