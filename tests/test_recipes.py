@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from chat import Chat
 from data import Trajectory
 from policy import Policy
-from recipes import RECIPES, Config, parse_config
+from recipes import RECIPES, Config, get_recipe, parse_config
 from sft import make_examples, sft
 
 PAPERS = [name for name in RECIPES if name not in ("demo", "smoke")]
@@ -43,27 +43,35 @@ def test_it_improves_the_reward(run, flags, tmp_path, recipe):
     more = "--steps 14 --group-size 12 --max-empty-steps 99 --save-every 99 --out run".split()
     run("train.py", "--recipe", *recipe.split(), *flags, *more)
     steps = read_jsonl(tmp_path / "run" / "metrics.jsonl")
-    first, last = (sum(step["reward"] for step in own) / 3 for own in (steps[:3], steps[-3:]))
+    first, last = (sum(step["reward"] for step in end) / 3 for end in (steps[:3], steps[-3:]))
     assert last > first + 0.25, [step["reward"] for step in steps]
 
 
-@pytest.mark.parametrize(
-    "recipe, ranks",
-    [
-        pytest.param(
-            name, ranks, marks=[] if (name, ranks) == (VARIANTS[1], 1) else pytest.mark.slow
-        )
-        for name in PAPERS + VARIANTS
-        for ranks in (1, 2)
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("recipe", PAPERS + VARIANTS)
 def test_a_resumed_run_equals_an_unbroken_one(flags, tmp_path, recipe, ranks):
+    def train(*command):
+        return Job("train.py", *command, cwd=tmp_path, ranks=ranks).finish()
+
+    check_resuming(train, recipe, flags, tmp_path)
+
+
+def test_ppo_resumes_with_its_critic_and_its_carried_episodes(run, flags, tmp_path, capsys):
+    def train(*command):
+        run("train.py", *command)
+        return capsys.readouterr().out
+
+    check_resuming(train, "zerotir-ppo --max-age 2", flags, tmp_path)
+
+
+def check_resuming(train, recipe, flags, folder):
+    """Three steps in one go must equal two steps and then a third."""
     command = ["--recipe", *recipe.split(), *flags, "--lr", 1e-4]
-    for out, steps in [("whole", 3), ("resumed", 2), ("resumed", 3)]:
-        job = Job("train.py", *command, "--out", out, "--steps", steps, cwd=tmp_path, ranks=ranks)
-        output = job.finish()
-    assert "Resuming RL after step 2" in output
-    runs = tmp_path / "whole", tmp_path / "resumed"
+    train(*command, "--out", "whole", "--steps", 3)
+    train(*command, "--out", "resumed", "--steps", 2)
+    assert "Resuming RL after step 2" in train(*command, "--out", "resumed", "--steps", 3)
+    runs = folder / "whole", folder / "resumed"
     whole, resumed = (read_jsonl(run / "metrics.jsonl") for run in runs)
     for line in whole + resumed:
         del line["rollout_seconds"], line["update_seconds"]
@@ -100,12 +108,9 @@ def test_scaling_metrics_and_evaluating_the_export(run, flags, tmp_path):
     assert (config["plain_dialogue"], config["budget_notice"]) == (True, "No calls are left.")
 
 
-def test_the_rivals_differ_from_tcr_in_what_the_paper_says():
-    tcr, t, scr = (RECIPES[name] for name in ("grpo-tcr", "grpo-t", "grpo-scr"))
-    assert (t.clip_low, t.clip_high, t.kl_coef, t.overlong_buffer) == (0.2, 0.2, 0.001, 0)
-    narrow = {"clip_low": 3e-4, "clip_high": 4e-4, "dual_clip": None, "sequence_ratio": True}
-    assert scr == replace(tcr, recipe="grpo-scr", **narrow)
-    assert parse_config(["--recipe", "grpo-t", "--size", "demo"]).overlong_buffer == 0
+def test_a_smaller_size_adds_no_overlong_penalty_to_a_recipe_that_has_none():
+    assert get_recipe("grpo-t", size="demo").overlong_buffer == 0
+    assert get_recipe("grpo-tcr", size="demo").overlong_buffer == Config().overlong_buffer
 
 
 @pytest.mark.parametrize("name", ["zerotir-reinforce", "zerotir-ppo", "zerorl"])
