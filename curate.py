@@ -1,13 +1,13 @@
 """curate.py: make training data. Each command reads files and writes one new JSON Lines file.
 
-for SFT    collect   real trajectories: a teacher writes its own code, reads the true output,
-                     errors included, and goes on. The right ones are kept
-           rank      the best N of them (prm.py)
-           stitch    the baseline: calls spliced into text solutions (stitch.py)
-for RL     mix       several sources, with no repeats and no held-out problems (mix.py)
-           filter    the problems that a model solves only sometimes (sweep.py)
+    for SFT    collect   real trajectories: a teacher writes its own code, reads the true output,
+                         errors included, and goes on. The right ones are kept
+               rank      the best N of them (prm.py)
+               stitch    the baseline: calls spliced into text solutions (stitch.py)
+    for RL     mix       several sources, with no repeats and no held-out problems (mix.py)
+               filter    the problems that a model solves only sometimes (sweep.py)
 
-python curate.py COMMAND --help
+For the flags of a command, run `python curate.py COMMAND --help`.
 """
 
 import argparse

@@ -21,8 +21,11 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from curate import _worth_keeping
 from data import Problem, load_problems, load_trajectories
+from evaluate import load_agent, load_chat
 from mix import mix
+from recipes import Config
 from stitch import stitch
+from sweep import sweep
 
 fenced = pytest.mark.parametrize("taught", ["fenced"], indirect=True)
 EPISODES = ["--system-prompt", "", "--sampler", "transformers", "--dtype", "float32"]
@@ -54,16 +57,15 @@ def test_filter_keeps_and_labels_what_is_solved_sometimes(run, taught, tmp_path,
     flags = ["--model", taught[0], "--problems", coin_flips(tmp_path, 5), *EPISODES]
     run("curate.py", "filter", *flags, "--out", "f.jsonl")
     rows = read_jsonl(tmp_path / "f.jsonl")
-    assert "(never solved)" in capsys.readouterr().out and len(load_problems("f.jsonl")) == len(
-        rows
-    )
+    assert "(never solved)" in capsys.readouterr().out
+    assert len(load_problems("f.jsonl")) == len(rows)
     labels = ["hard"] * 2 + ["medium"] * 3 + ["easy"] * 2
     assert [row["difficulty"] for row in rows] == [labels[int(8 * r["accuracy"]) - 1] for r in rows]
     assert all(row["answer"] == "42" and 0 < row["accuracy"] < 1 for row in rows)
 
-    (tmp_path / "own.py").write_text("def right(problem, episode): return True")
+    (tmp_path / "rewards.py").write_text("def right(problem, episode): return True")
     with pytest.raises(SystemExit, match=r"kept 0 of 5; dropped 5 \(always solved\)"):
-        run("curate.py", "filter", *flags, "--out", "g", "--reward-function", "own.py:right")
+        run("curate.py", "filter", *flags, "--out", "g", "--reward-function", "rewards.py:right")
 
     flags += ["--trajectories", "None", "--eval-problems", "None", "--steps", 1, "--out", "run"]
     run("train.py", *flags, "--filter-k", 8)
@@ -79,10 +81,8 @@ def test_a_killed_collect_of_two_ranks_resumes_on_one(run, taught, tmp_path):
     flags += ["--k", 2, "--sampler-batch", 1, "--deterministic"]
     run("curate.py", *flags, "--out", "unbroken.jsonl")
 
-    job, progress = (
-        Job("curate.py", *flags, "--out", "c", cwd=tmp_path, ranks=2),
-        tmp_path / "c.partial",
-    )
+    job = Job("curate.py", *flags, "--out", "c", cwd=tmp_path, ranks=2)
+    progress = tmp_path / "c.partial"
     job.wait_until(lambda: progress.exists() and progress.read_text().count("\n") > 1)
     job.ranks[0].kill()
     job.ranks[1].kill()
@@ -91,7 +91,40 @@ def test_a_killed_collect_of_two_ranks_resumes_on_one(run, taught, tmp_path):
     with pytest.raises(SystemExit, match="--temperature was 1.0, not 0.5"):
         run("curate.py", *flags, "--out", "c", "--temperature", 0.5)
     assert "Resuming after" in Job("curate.py", *flags, "--out", "c", cwd=tmp_path).finish()
-    assert load_trajectories("c") == load_trajectories("unbroken.jsonl") and not progress.exists()
+    assert load_trajectories("c") == load_trajectories("unbroken.jsonl")
+    assert not progress.exists()
+
+
+@pytest.mark.parametrize("bytes_lost, sampled_again", [(0, "C"), (1, "C"), (9, "BC")])
+def test_a_sweep_resumes_wherever_a_kill_cut_its_last_line(
+    tiny_model, tmp_path, bytes_lost, sampled_again
+):
+    cfg = Config(
+        model=tiny_model,
+        system_prompt="",
+        sampler="transformers",
+        sampler_batch=1,  # With k = 4, each problem is then a chunk.
+        max_response_tokens=4,
+        overlong_buffer=0,
+    )
+    problems = [Problem(question, "1") for question in "ABC"]
+    out, progress = tmp_path / "out", tmp_path / "out.partial"
+    sampled = []
+
+    def to_rows(group):
+        sampled.append(group.problem.question)
+        return [{"question": group.problem.question}]
+
+    agent = load_agent(cfg, load_chat(cfg))
+    with agent.sandbox:
+        unbroken = sweep(agent, problems, 4, cfg, out, to_rows)
+        whole = progress.read_bytes()
+        end_of_b = whole.index(b'{"done": 3')
+        progress.write_bytes(whole[: end_of_b - bytes_lost])
+        sampled.clear()
+        assert sweep(agent, problems, 4, cfg, out, to_rows) == unbroken
+    assert sampled == list(sampled_again)
+    assert progress.read_bytes() == whole
 
 
 def test_rank_by_the_heuristic_drops_wrong_answers_first(run, tmp_path, capsys):
@@ -203,9 +236,8 @@ def test_a_mix_reads_back_as_it_was(run, tmp_path):
     rows += [{"problem": "S", "reward_model": {"ground_truth": json.dumps(["1", "2"])}}]
     shutil.copy(write_jsonl(tmp_path / "p.jsonl", rows), tmp_path / "a=b.jsonl")
     run("curate.py", "mix", "a=b.jsonl=3", "p.jsonl", "--out", "m.jsonl")
-    assert sorted(map(repr, load_problems("m.jsonl"))) == sorted(
-        map(repr, load_problems("p.jsonl"))
-    )
+    mixed, original = load_problems("m.jsonl"), load_problems("p.jsonl")
+    assert sorted(mixed, key=repr) == sorted(original, key=repr)
 
 
 @pytest.mark.parametrize(
@@ -226,9 +258,11 @@ def test_filter_on_two_ranks_of_vllm(tmp_path):
     if torch.cuda.device_count() == 1:
         pytest.skip("needs a GPU for each rank, or none")
     model = save_tiny_model(tmp_path / "model", head_dim=32)
-    (tmp_path / "own.py").write_text("def coin(problem, episode): return episode.tokens[-1] % 2")
+    (tmp_path / "rewards.py").write_text(
+        "def coin(problem, episode): return episode.tokens[-1] % 2"
+    )
     command = [*LAUNCH, "--multi_gpu", "--num_processes", "2", ROOT / "curate.py", "filter"]
     command += ["--model", model, "--problems", coin_flips(tmp_path, 3), "--sampler", "vllm"]
-    command += ["--reward-function", "own.py:coin", "--k", "16", "--out", "f.jsonl"]
+    command += ["--reward-function", "rewards.py:coin", "--k", "16", "--out", "f.jsonl"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert [row["question"] for row in read_jsonl(tmp_path / "f.jsonl")] == ["Q?", "Q??", "Never?"]
