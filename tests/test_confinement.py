@@ -37,16 +37,23 @@ def python(request, tmp_path_factory):
     return str(wrapper)
 
 
+@pytest.fixture(scope="module")
+def shared_box(python, tmp_path_factory):
+    """One sandbox and temporary folder for each kind of wall, since a server is slow to start."""
+    with Sandbox(2, memory_mb=1024) as box:
+        yield box, tmp_path_factory.mktemp("temp")
+
+
 @pytest.fixture
-def box(python, monkeypatch, tmp_path):
+def box(python, shared_box, monkeypatch):
     """Afterwards, the next call must work and no temporary file may be left."""
-    (tmp_path / "temp").mkdir()
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temp"))
+    box, temp = shared_box
+    monkeypatch.setattr("tempfile.tempdir", str(temp))
     monkeypatch.setattr(sys, "executable", python)
-    with warnings.catch_warnings(action="ignore"), Sandbox(2, memory_mb=1024) as box:
+    with warnings.catch_warnings(action="ignore"):
         yield box
         assert box.run("import os\nos.listdir(), 6 * 7").stdout == "([], 42)\n"
-        assert not list((tmp_path / "temp").iterdir())
+        assert not list(temp.iterdir())
 
 
 def needs(box, protection):

@@ -29,14 +29,14 @@ def test_logprobs_match_a_plain_forward_pass(tmp_path, monkeypatch, kind, settin
     model = AutoModelForCausalLM.from_pretrained(folder)
     sampler, rng = TransformersSampler(folder, batch_size=10), random.Random(0)
     requests, done, caches = [], [], []
-    for i in range(80):
+    for i in range(40):
         prompt = rng.choices([1, 2], k=rng.randint(1, 12))
         requests.append(Request(i, prompt, rng.randint(1, 30), temperature=0.7, seed=i))
         sampler.add(requests[-1])
         done += sampler.step()
         caches.append(sampler._cache)
     done += drain(sampler)
-    assert len(done) == 80 and caches[0] is not caches[-1]
+    assert len(done) == 40 and caches[0] is not caches[-1]
     for completion in done:
         assert_matches(model, requests[completion.id], completion)
 

@@ -14,7 +14,12 @@ from vllm_sampler import VllmSampler
 
 PROMPT = [5, 6, 7, 8]
 LONG_PROMPT = list(range(200))  # vLLM caches whole blocks only, of 128 tokens on a CPU
-MODELS = [("llama", True), ("qwen2", True), ("qwen2", False), ("qwen3", True), ("qwen3", False)]
+# Each is (architecture, tied embeddings). vLLM has separate code for each architecture. The
+# built-in sampler does not, and test_sampler.py tries it on more of them.
+MODELS = {
+    "transformers": [("qwen2", False), ("qwen3", True)],
+    "vllm": [("llama", True), ("qwen2", True), ("qwen2", False), ("qwen3", True), ("qwen3", False)],
+}
 
 
 @pytest.fixture(
@@ -22,7 +27,7 @@ MODELS = [("llama", True), ("qwen2", True), ("qwen2", False), ("qwen3", True), (
     params=[
         pytest.param((name, *model), marks=marks, id=f"{name}-{model[0]}-tied={model[1]}")
         for name, marks in [("transformers", ()), ("vllm", pytest.mark.vllm)]
-        for model in MODELS
+        for model in MODELS[name]
     ],
 )
 def engine(request, tmp_path_factory):

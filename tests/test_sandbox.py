@@ -1,8 +1,38 @@
+import doctest
+import shutil
+import subprocess
 import sys
+import venv
 
 import pytest
 
+import sandbox as sandbox_module
 from sandbox import Sandbox, run_python
+
+
+def test_the_examples_in_the_docstring():
+    failed, attempted = doctest.testmod(sandbox_module)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("module", ["sandbox", "nanotir.sandbox"])
+def test_it_works_alone_in_a_bare_python_from_a_script_with_no_main_guard(tmp_path, module):
+    venv.create(tmp_path / "venv", symlinks=True)
+    folder = tmp_path
+    if module == "nanotir.sandbox":
+        (site_packages,) = tmp_path.glob("venv/lib/*/site-packages")
+        folder = site_packages / "nanotir"
+        folder.mkdir()
+    copy = shutil.copy(sandbox_module.__file__, folder)
+    read_the_copy = f"open({str(copy)!r})"
+    (tmp_path / "script.py").write_text(
+        f"from {module} import protections, run_python\n"
+        "print(run_python('6 * 7').stdout, end='')\n"
+        "if protections()['disk']:  # with namespaces, what lies beside the file is hidden\n"
+        f"    assert 'FileNotFoundError' in run_python({read_the_copy!r}).stderr\n"
+    )
+    command = [tmp_path / "venv/bin/python", "script.py"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "42\n"
 
 
 @pytest.mark.parametrize(
@@ -39,6 +69,11 @@ def test_an_error_shows_the_models_line_and_no_path():
     result = run_python("import fractions\nprint('before')\nfractions.Fraction(1, 0)")
     assert (result.ok, result.stdout) == (False, "before\n")
     assert result.stderr == "Line 3: fractions.Fraction(1, 0)\nZeroDivisionError: Fraction(1, 0)\n"
+
+
+def test_a_timeout_keeps_what_was_printed():
+    result = run_python("print('before')\nwhile True: pass", timeout=0.5)
+    assert (result.ok, result.timed_out, result.stdout) == (False, True, "before\n")
 
 
 def test_an_error_shows_the_calls_that_led_to_it():
