@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from diagnose import diagnose  # noqa: E402
+from readers.stored import read_json_lines  # noqa: E402
 
 ONE = str(ROOT / "samples" / "group.jsonl")  # its rows all hold one problem
 SMALL = "--trajectories None --eval-problems None --steps 8 --problems-per-step 2 --save-every 99"
@@ -33,16 +34,17 @@ FAULTS = {
 
 
 def sure(_problem: Any, episode: Any) -> float:
-    """Pays for likely tokens, and never for being right."""
+    """Pay for likely tokens, and never for being right."""
     return sum(episode.logprobs) / sum(episode.mask)
 
 
 def no_calls(_problem: Any, episode: Any) -> float:
+    """Charge for each call."""
     return -float(len(episode.calls))
 
 
 def train_with_a_stale_sampler() -> None:
-    """train.py, with the fault that new weights never reach the sampler."""
+    """Run train.py, with the fault that new weights never reach the sampler."""
     from sampler import TransformersSampler
 
     TransformersSampler.load_weights = lambda *_: None  # type: ignore[method-assign]
@@ -51,12 +53,30 @@ def train_with_a_stale_sampler() -> None:
 
 
 def first_findings(folder: Path) -> dict[str, int]:
-    steps = list(map(json.loads, (folder / "metrics.jsonl").open()))
-    settings, first = json.loads((folder / "config.json").read_text()), dict[str, int]()
+    """Return each diagnosis of a run, with the step at which it was first made."""
+    steps = read_json_lines(folder / "metrics.jsonl")
+    settings = json.loads((folder / "config.json").read_text())
+    first: dict[str, int] = {}
     for count in range(1, len(steps) + 1):
         for sign in diagnose(steps[:count], settings):
             first.setdefault(sign, count)
     return first
+
+
+def train_with_fault(sign: str, model: str, folder: Path, flags: list[str]) -> None:
+    """Run RL with the fault that should show as `sign`, and exit if the run fails."""
+    fault_flags = []
+    for word in f"{SMALL} {FAULTS[sign]}".split():
+        if word == "ONE":
+            fault_flags.append(ONE)
+        else:
+            fault_flags.append(word.replace("HERE", __file__))
+    script = __file__ if "--stale-sampler" in fault_flags else str(ROOT / "train.py")
+    command = [sys.executable, script, "--model", model, "--sampler", "transformers"]
+    command += ["--out", str(folder), *fault_flags, *flags]
+    status = subprocess.run(command).returncode
+    if status:
+        sys.exit(status)
 
 
 def main() -> None:
@@ -65,22 +85,24 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/broken"))
     parser.add_argument("--only", nargs="+", choices=FAULTS, default=list(FAULTS))
     args, flags = parser.parse_known_args()
+
     found = {}
     for sign in args.only:
         folder = args.out / sign.replace(" ", "-")
-        words = f"{SMALL} {FAULTS[sign]}".split()
-        own = [ONE if word == "ONE" else word.replace("HERE", __file__) for word in words]
-        script = __file__ if "--stale-sampler" in own else ROOT / "train.py"
-        command = [sys.executable, script, "--model", args.model, "--sampler", "transformers"]
-        if status := subprocess.run([*command, "--out", folder, *own, *flags]).returncode:
-            sys.exit(status)
+        train_with_fault(sign, args.model, folder, flags)
         found[sign] = first_findings(folder)
+
     print("\n| Broken with | Diagnosed, and first at step |\n|---|---|")
     for sign, first in found.items():
-        print(f"| `{FAULTS[sign]}` | {'; '.join(f'{s}, {n}' for s, n in first.items())} |")
-    if missed := [sign for sign, first in found.items() if sign not in first]:
+        findings = "; ".join(f"{finding}, {step}" for finding, step in first.items())
+        print(f"| `{FAULTS[sign]}` | {findings} |")
+    missed = [sign for sign, first in found.items() if sign not in first]
+    if missed:
         sys.exit(f"error: not diagnosed: {', '.join(missed)}")
 
 
 if __name__ == "__main__":
-    train_with_a_stale_sampler() if "--stale-sampler" in sys.argv else main()
+    if "--stale-sampler" in sys.argv:
+        train_with_a_stale_sampler()
+    else:
+        main()

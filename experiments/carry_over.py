@@ -11,7 +11,6 @@ Rewards are random, so that every group is trained on.
 import argparse
 import contextlib
 import io
-import json
 import random
 import sys
 import tempfile
@@ -25,6 +24,7 @@ from data import Problem  # noqa: E402
 from evaluate import load_agent, load_chat  # noqa: E402
 from policy import Policy, compute_dtype  # noqa: E402
 from ranks import joined  # noqa: E402
+from readers.stored import read_json_lines  # noqa: E402
 from recipes import Config, parse_config  # noqa: E402
 from rollout import Agent, Episode  # noqa: E402
 from runlog import RunLog  # noqa: E402
@@ -36,6 +36,7 @@ PROBLEMS = [Problem(f"Tell story {number}.", "1") for number in range(100, 1000)
 
 
 def reward(_problem: Problem, episode: Episode) -> bool:
+    """Toss a coin that depends only on the episode's tokens."""
     return random.Random(str(episode.tokens)).random() < 0.5
 
 
@@ -43,28 +44,35 @@ class Paced:
     """Wraps a sampler, and decides when each episode makes its call and ends."""
 
     def __init__(self, agent: Agent, slow: str, tokens: int, sleep: float) -> None:
-        self.inner, self.chat = agent.sampler, agent.chat
-        self.slow, self.tokens, self.sleep_seconds = slow, tokens, sleep
+        self.inner = agent.sampler
+        self.chat = agent.chat
+        self.slow = slow
+        self.tokens = tokens
+        self.sleep_seconds = sleep
         self.prompt_length = len(agent.chat.prompt(PROBLEMS[0].question))
         self.endings: dict[int, list[int]] = {}
 
     def add(self, request: Request) -> None:
         is_slow = random.Random(request.id).random() < 0.1
-        length = self.tokens * (10 if is_slow and self.slow == "length" else 1)
+        length = self.tokens
+        if is_slow and self.slow == "length":
+            length *= 10
         left = self.prompt_length + length - len(request.tokens)
-        self.endings[request.id] = [self.chat.stop_ids[0]]
+
         if self.slow == "tool" and left > 0:
-            call = (
-                f"\n```python\nimport time; time.sleep({self.sleep_seconds * is_slow:.1f})\n```\n"
-            )
+            seconds = self.sleep_seconds if is_slow else 0
+            call = f"\n```python\nimport time; time.sleep({seconds:.1f})\n```\n"
             self.endings[request.id] = self.chat.tokenizer.encode(call, add_special_tokens=False)
+        else:
+            self.endings[request.id] = [self.chat.stop_ids[0]]
         self.inner.add(replace(request, max_tokens=max(1, left), stop_ids=(), stop_strings=()))
 
     def step(self) -> list[Completion]:
         done = self.inner.step()
         for completion in done:
-            completion.tokens.extend(self.endings[completion.id])
-            completion.logprobs.extend([-1.0] * len(self.endings[completion.id]))
+            ending = self.endings[completion.id]
+            completion.tokens.extend(ending)
+            completion.logprobs.extend([-1.0] * len(ending))
         return done
 
     def __getattr__(self, name: str) -> Any:
@@ -72,6 +80,7 @@ class Paced:
 
 
 def run(agent: Agent, paced: Any, cfg: Config) -> list[dict[str, Any]]:
+    """Train with the paced sampler, and return each step's metrics."""
     policy = Policy(cfg.model, compute_dtype(cfg.dtype))
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -81,18 +90,19 @@ def run(agent: Agent, paced: Any, cfg: Config) -> list[dict[str, Any]]:
     ):
         log.start(cfg)
         train_rl(policy, replace(agent, sampler=paced, sandbox=sandbox), PROBLEMS, {}, log, cfg)
-        return list(map(json.loads, Path(folder, "metrics.jsonl").open()))
+        return read_json_lines(Path(folder, "metrics.jsonl"))
 
 
 def compare(agent: Agent, slow: str, tokens: int, cfg: Config) -> None:
+    """Print the tokens trained on in a second, without carry-over and with it."""
     usual = run(agent, Paced(agent, "tool", tokens, 0), replace(cfg, steps=2, max_age=0))
-    sleep, rates = 9 * usual[-1]["rollout_seconds"], []
+    sleep = 9 * usual[-1]["rollout_seconds"]
+    rates = []
     for max_age in (0, cfg.max_age):
         steps = run(agent, Paced(agent, slow, tokens, sleep), replace(cfg, max_age=max_age))
-        trained, rollout, update = (
-            sum(step[name] for step in steps)
-            for name in ("trained_tokens", "rollout_seconds", "update_seconds")
-        )
+        trained = sum(step["trained_tokens"] for step in steps)
+        rollout = sum(step["rollout_seconds"] for step in steps)
+        update = sum(step["update_seconds"] for step in steps)
         rates.append(trained / (rollout + update))
         print(
             f"slow {slow}, --max-age {max_age}: {trained} tokens in {rollout:.0f} s of rollout and "
@@ -112,9 +122,12 @@ def main() -> None:
         "problems_per_step": 4,
         "updates_per_step": 1,
         "max_age": 3,
+        "max_response_tokens": 10 * args.tokens + 99,
+        "lr": 1e-7,
+        "save_every": 999,
+        "reward_function": f"{__file__}:reward",
     }
-    defaults |= {"max_response_tokens": 10 * args.tokens + 99, "lr": 1e-7, "save_every": 999}
-    cfg = parse_config(flags, defaults | {"reward_function": f"{__file__}:reward"})
+    cfg = parse_config(flags, defaults)
     with joined(cfg.collective_timeout):
         agent = load_agent(cfg, load_chat(cfg))
         with agent.sandbox:

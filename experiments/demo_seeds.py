@@ -8,7 +8,6 @@ and by kind of problem.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -19,19 +18,23 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from evaluate import interval  # noqa: E402
+from readers.stored import read_json_lines  # noqa: E402
 
 
 def run(script: str, out: Path, last_file: str, *flags: object) -> Path:
     """Run a script into `out`, unless the last file that it writes is already there."""
     if not (out / last_file).exists():
         command = [sys.executable, ROOT / script, "--out", out, *flags]
-        if status := subprocess.run(list(map(str, command))).returncode:
+        status = subprocess.run([str(word) for word in command]).returncode
+        if status:
             sys.exit(status)
     return out / last_file
 
 
 def right_by_problem(folder: Path, seed: int, with_control: bool) -> dict[str, np.ndarray]:
-    demo, control = folder / f"seed-{seed}", folder / f"control-{seed}"
+    """Return each stage's score on each problem, and the later stages' gains over SFT."""
+    demo = folder / f"seed-{seed}"
+    control = folder / f"control-{seed}"
     run("train.py", demo, "episodes/eval-rl.jsonl", "--seed", seed)
     files = {stage: demo / f"episodes/eval-{stage}.jsonl" for stage in ("base", "sft", "rl")}
     if with_control:
@@ -40,16 +43,44 @@ def right_by_problem(folder: Path, seed: int, with_control: bool) -> dict[str, n
         files["control"] = run(
             "evaluate.py", control / "eval", "episodes/eval.jsonl", "--seed", seed, "--model", model
         )
-    right = {
-        stage: np.array([float(json.loads(line)["correct"]) for line in file.open()])
-        for stage, file in files.items()
-    }
-    return right | {f"{stage} - sft": right[stage] - right["sft"] for stage in list(right)[2:]}
+
+    right = {}
+    for stage, file in files.items():
+        right[stage] = np.array([float(episode["correct"]) for episode in read_json_lines(file)])
+    for stage in ("rl", "control"):
+        if stage in right:
+            right[f"{stage} - sft"] = right[stage] - right["sft"]
+    return right
 
 
 def cell(scores: np.ndarray) -> str:
+    """Write the mean in percent, with its interval."""
     low, high = interval(scores.tolist())
     return f"{100 * scores.mean():.1f} ({100 * low:.1f} to {100 * high:.1f})"
+
+
+def print_by_seed(runs: list[dict[str, np.ndarray]], seeds: list[int]) -> None:
+    titles = [f"seed {seed}" for seed in seeds]
+    print("| |", " | ".join([*titles, "mean"]), "|")
+    print("|---" * (len(runs) + 2) + "|")
+    stages = max(runs, key=len)  # a seed with a control has the most
+    for stage in stages:
+        cells = [cell(right[stage]) if stage in right else "" for right in runs]
+        mean = ""
+        if all(stage in right for right in runs):
+            mean = cell(np.mean([right[stage] for right in runs], axis=0))
+        print(f"| {stage} |", " | ".join([*cells, mean]), "|")
+
+
+def print_by_kind(runs: list[dict[str, np.ndarray]]) -> None:
+    problems = read_json_lines(ROOT / "samples/test.jsonl")
+    kinds = np.array([problem["kind"] for problem in problems])
+    print("\n| Kind | Episodes | Right after SFT | Right after RL |\n|---|---|---|---|")
+    for kind in dict.fromkeys(kinds):  # each kind once, in the file's order
+        is_of_kind = kinds == kind
+        sft = np.array([right["sft"][is_of_kind] for right in runs])
+        rl = np.array([right["rl"][is_of_kind] for right in runs])
+        print(f"| {kind} | {rl.size} | {sft.sum():.0f} | {rl.sum():.0f} |")
 
 
 def main() -> None:
@@ -59,19 +90,8 @@ def main() -> None:
     parser.add_argument("--control-seeds", type=int, nargs="*", default=[0])
     args = parser.parse_args()
     runs = [right_by_problem(args.out, seed, seed in args.control_seeds) for seed in args.seeds]
-    print("| |", " | ".join([*(f"seed {seed}" for seed in args.seeds), "mean"]), "|")
-    print("|---" * (len(runs) + 2) + "|")
-    for stage in max(runs, key=len):
-        cells = [cell(right[stage]) if stage in right else "" for right in runs]
-        in_all = all(stage in right for right in runs)
-        mean = cell(np.mean([right[stage] for right in runs], axis=0)) if in_all else ""
-        print(f"| {stage} |", " | ".join([*cells, mean]), "|")
-
-    kinds = np.array([json.loads(line)["kind"] for line in (ROOT / "samples/test.jsonl").open()])
-    print("\n| Kind | Episodes | Right after SFT | Right after RL |\n|---|---|---|---|")
-    for kind in dict.fromkeys(kinds):
-        sft, rl = (np.array([right[s][kinds == kind] for right in runs]) for s in ("sft", "rl"))
-        print(f"| {kind} | {rl.size} | {sft.sum():.0f} | {rl.sum():.0f} |")
+    print_by_seed(runs, args.seeds)
+    print_by_kind(runs)
 
 
 if __name__ == "__main__":

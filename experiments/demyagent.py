@@ -25,8 +25,11 @@ import numpy as np
 from launch import ROOT, curves, draw, launch, read_rows
 from matplotlib.figure import Figure
 
+from readers.stored import write_json_lines
+
 SAMPLES = ROOT / "samples"
-SUMS, HELD_OUT = SAMPLES / "arithmetic_train.jsonl", SAMPLES / "arithmetic_test.jsonl"
+SUMS = SAMPLES / "arithmetic_train.jsonl"
+HELD_OUT = SAMPLES / "arithmetic_test.jsonl"
 # The clip acts only on stale data, so each group is an update of its own.
 SHORT = "--steps 4 --group-size 4 --updates-per-step 6 --max-response-tokens 96"
 TITLES = {
@@ -44,35 +47,43 @@ Arms = dict[str, list[Path]]  # each arm's run folders, one for each seed
 
 @dataclass(frozen=True)
 class Lab:
+    """The folder and settings that the runs of an experiment share."""
+
     out: Path
     size: str
     seeds: list[int]
     flags: list[str]
 
-    def run(self, script: str, *own: object) -> None:
-        flags = SHORT.split() * (self.size == "demo") + self.flags
+    def run(self, script: str, *extra_flags: object) -> None:
+        """Run a script with the shared flags, and then `extra_flags`."""
+        flags = self.flags
+        if self.size == "demo":
+            flags = [*SHORT.split(), *flags]
         if self.size != "paper":
             flags = ["--problems", str(SUMS), "--eval-problems", str(HELD_OUT), *flags]
         if script != "train.py":  # sft.py refuses RL's flags; evaluate.py would score its problems
             parser = argparse.ArgumentParser(allow_abbrev=False)
             parser.add_argument("--steps", "--lr", "--problems")
             _, flags = parser.parse_known_args(flags)
-        launch(script, self.size, "--recipe", "grpo-tcr", *flags, *own)
+        launch(script, self.size, "--recipe", "grpo-tcr", *flags, *extra_flags)
 
-    def score(self, model: Path, seed: int, *own: object) -> None:
+    def score(self, model: Path, seed: int, *extra_flags: object) -> None:
+        """Evaluate a model on the held-out problems, unless that has been done."""
         scores = model.parent / "scores"
         if not (scores / "eval.json").exists():
             shutil.rmtree(scores, ignore_errors=True)  # an evaluation that was cut short
-            self.run("evaluate.py", "--model", model, "--seed", seed, "--out", scores, *own)
+            self.run("evaluate.py", "--model", model, "--seed", seed, "--out", scores, *extra_flags)
 
-    def sft(self, name: str, seed: int, *own: object) -> Path:
+    def sft(self, name: str, seed: int, *extra_flags: object) -> Path:
+        """Return the folder of an SFT model, and train it first if it is missing."""
         folder = self.out / f"sft-{name}-{seed}"
         if not (folder / "sft").exists():
-            self.run("sft.py", "--seed", seed, "--out", folder, *own)
+            self.run("sft.py", "--seed", seed, "--out", folder, *extra_flags)
         return folder / "sft"
 
-    def rl(self, name: str, *own: object, model: str | None = None) -> list[Path]:
-        """All runs start from one SFT model, and those with one seed draw the same problems."""
+    def rl(self, name: str, *extra_flags: object, model: str | None = None) -> list[Path]:
+        """Train and score a run for each seed, and return their folders."""
+        # All runs start from one SFT model, and those with one seed draw the same problems.
         start = self.sft("weak", 0, "--model", model) if model else self.sft("start", 0)
         self.score(start, 0)
         flags = ["--model", start, "--trajectories", "None"]
@@ -80,35 +91,55 @@ class Lab:
             flags += ["--eval-problems", "None"]
         folders = [self.out / f"{name}-{seed}" for seed in self.seeds]
         for seed, folder in zip(self.seeds, folders, strict=True):
-            self.run("train.py", *flags, "--seed", seed, "--out", folder, *own)
+            self.run("train.py", *flags, "--seed", seed, "--out", folder, *extra_flags)
             self.score(folder / "model", seed)
         return folders
 
     def save(self, name: str, rows: list[dict[str, Any]]) -> Path:
-        (self.out / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write_json_lines(self.out / name, rows)
         return self.out / name
 
 
 def sft(lab: Lab) -> Arms:
-    data: dict[str, object] = {"real": "Gen-Verse/Open-AgentRL-SFT-3K"}
-    data["stitched"], tries = "JoeYing/ReTool-SFT", []
-    if lab.size != "paper":  # both sets solve the same problems
-        stitched, text = lab.out / "stitched.jsonl", SAMPLES / "solutions.jsonl"
-        if not stitched.exists():
-            launch("curate.py", lab.size, "stitch", "--trajectories", text, "--out", stitched)
-        sets = [read_rows(SAMPLES / "trajectories.jsonl"), read_rows(stitched)]
-        shared = set.intersection(*({row["messages"][0]["content"] for row in s} for s in sets))
-        for name, rows in zip(data, sets, strict=True):
-            rows = [row for row in rows if row["messages"][0]["content"] in shared]
-            data[name] = lab.save(f"{name}-shared.jsonl", rows)
-        tries = ["--k", 4] + ["--limit", 24] * (lab.size == "demo")
+    data: dict[str, object] = {
+        "real": "Gen-Verse/Open-AgentRL-SFT-3K",
+        "stitched": "JoeYing/ReTool-SFT",
+    }
+    score_flags: list[object] = []
+    if lab.size != "paper":
+        data.update(_sample_trajectories(lab))
+        score_flags += ["--k", 4]
+    if lab.size == "demo":
+        score_flags += ["--limit", 24]
+
     arms: Arms = {name: [] for name in data}
     for seed in lab.seeds:
         for name, source in data.items():
             model = lab.sft(name, seed, "--trajectories", source)
-            lab.score(model, seed, *tries)
+            lab.score(model, seed, *score_flags)
             arms[name].append(model.parent)
     return arms
+
+
+def _sample_trajectories(lab: Lab) -> dict[str, Path]:
+    """Save real and stitched trajectories that solve the same problems, and return their files."""
+    stitched_file = lab.out / "stitched.jsonl"
+    if not stitched_file.exists():
+        solutions = SAMPLES / "solutions.jsonl"
+        launch("curate.py", lab.size, "stitch", "--trajectories", solutions, "--out", stitched_file)
+    real = read_rows(SAMPLES / "trajectories.jsonl")
+    stitched = read_rows(stitched_file)
+    shared = {_question(row) for row in real} & {_question(row) for row in stitched}
+
+    files = {}
+    for name, rows in (("real", real), ("stitched", stitched)):
+        kept = [row for row in rows if _question(row) in shared]
+        files[name] = lab.save(f"{name}-shared.jsonl", kept)
+    return files
+
+
+def _question(trajectory: dict[str, Any]) -> str:
+    return trajectory["messages"][0]["content"]
 
 
 def clip(lab: Lab) -> Arms:
@@ -129,8 +160,11 @@ def mix(lab: Lab) -> Arms:
 
 
 def model_aware_filter(lab: Lab) -> Arms:
-    weak, few = "Qwen/Qwen2.5-7B-Instruct" if lab.size == "paper" else None, []
-    if lab.size != "paper":
+    weak = None
+    few: list[object] = []
+    if lab.size == "paper":
+        weak = "Qwen/Qwen2.5-7B-Instruct"
+    else:
         # As for the paper's weak model, many problems are out of reach: these need a loop.
         loops = [row for row in read_rows(SAMPLES / "train.jsonl") if row["kind"] == "square_sum"]
         each = 12 if lab.size == "demo" else 6
@@ -156,31 +190,41 @@ def read_scores(folder: Path) -> dict[str, Any]:
 
 
 def results(folders: list[Path], metrics: list[str]) -> dict[str, list[float]]:
-    """By seed: the held-out scores in percent, and each metric over the last quarter of the run."""
+    """Return the held-out scores in percent, and each metric's late mean, a value for each seed."""
     scores = [read_scores(folder) for folder in folders]
+    table = {}
     if not metrics:
         k = scores[0]["k"]
-        return {f"{n}@{k}": [100 * own[n] for own in scores] for n in ("avg", "pass", "maj")}
-    start = Path(json.loads((folders[0] / "config.json").read_text())["model"]).parent
-    table = {"held out, before": [100 * read_scores(start)["avg"]]}
-    table["held out, after"] = [100 * own["avg"] for own in scores]
+        for name in ("avg", "pass", "maj"):
+            table[f"{name}@{k}"] = [100 * score[name] for score in scores]
+        return table
+
+    settings = json.loads((folders[0] / "config.json").read_text())
+    start = Path(settings["model"]).parent
+    table["held out, before"] = [100 * read_scores(start)["avg"]]
+    table["held out, after"] = [100 * score["avg"] for score in scores]
     for metric in metrics:
-        values = curves(folders, metric)
-        table[TITLES[metric]] = np.nanmean(values[:, 3 * values.shape[1] // 4 :], 1).tolist()
+        values = curves(folders, metric)  # (seeds, steps)
+        last_quarter = values[:, 3 * values.shape[1] // 4 :]
+        table[TITLES[metric]] = np.nanmean(last_quarter, axis=1).tolist()
     return table
 
 
 def cell(values: list[float]) -> str:
-    spread = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
-    return f"{np.mean(values):.3g}{spread}"
+    """Write the mean over the seeds, with their range if there are several."""
+    mean = f"{np.mean(values):.3g}"
+    if len(values) > 1:
+        return f"{mean} ({min(values):.3g} to {max(values):.3g})"
+    return mean
 
 
 def draw_scores(table: dict[str, dict[str, list[float]]], file: Path) -> None:
     figure = Figure(figsize=(9, 2.5), layout="constrained")
     for axes, score in zip(figure.subplots(1, 3, sharey=True), table["real"], strict=True):
-        for name, own in table.items():
-            axes.bar(name, np.mean(own[score]))
-            axes.plot([name] * len(own[score]), own[score], "k.")  # a dot for each seed
+        for name, row in table.items():
+            by_seed = row[score]
+            axes.bar(name, np.mean(by_seed))
+            axes.plot([name] * len(by_seed), by_seed, "k.")  # a dot for each seed
         axes.set_title(f"{score}, %")
     figure.savefig(file, dpi=90)
 
@@ -194,21 +238,29 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", help="default: 0; for sft and clip 0 1 2")
     parser.add_argument("--out", type=Path, help="default: runs/demyagent-SIZE")
     args, flags = parser.parse_known_args()
-    seeds = args.seeds or ([0, 1, 2] if args.name in ("sft", "clip") else [0])
-    lab = Lab(args.out or Path(f"runs/demyagent-{args.size}"), args.size, seeds, flags)
+    default_seeds = [0, 1, 2] if args.name in ("sft", "clip") else [0]
+    default_out = Path(f"runs/demyagent-{args.size}")
+    lab = Lab(
+        out=args.out or default_out, size=args.size, seeds=args.seeds or default_seeds, flags=flags
+    )
     lab.out.mkdir(parents=True, exist_ok=True)
 
     experiment, shown = EXPERIMENTS[args.name]
-    arms, metrics, picture = experiment(lab), shown.split(), lab.out / f"{args.name}.png"
+    arms = experiment(lab)
+    metrics = shown.split()
+    picture = lab.out / f"{args.name}.png"
     table = {name: results(folders, metrics) for name, folders in arms.items()}
     if metrics:
         draw(arms, {metric: TITLES[metric] for metric in metrics}, picture)
     else:
         draw_scores(table, picture)
-    header = list(next(iter(table.values())))
-    print(f"\n| | {' | '.join(header)} |\n" + "|---" * (len(header) + 1) + "|")
-    for name, own in table.items():
-        print(f"| {name} | {' | '.join(map(cell, own.values()))} |")
+
+    first_row = next(iter(table.values()))
+    print(f"\n| | {' | '.join(first_row)} |")
+    print("|---" * (len(first_row) + 1) + "|")
+    for name, row in table.items():
+        cells = [cell(by_seed) for by_seed in row.values()]
+        print(f"| {name} | {' | '.join(cells)} |")
     print(f"\nThe picture is in {picture}")
 
 

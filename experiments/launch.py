@@ -1,6 +1,5 @@
 """What the papers' experiments share: start a script at some size, and draw runs' curves."""
 
-import json
 import math
 import subprocess
 import sys
@@ -13,34 +12,40 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+from readers.stored import read_json_lines  # noqa: E402
 from report import curve_value  # noqa: E402
 
 
 def launch(script: str, size: str, *flags: object) -> None:
-    """At paper size on 8 GPUs, and otherwise in one process. If it fails, so do we."""
+    """Run a script, on 8 GPUs at paper size and otherwise in one process. Exit if it fails."""
     command = [ROOT / script, *flags]
     if size == "paper":
         launcher = ["-m", "accelerate.commands.launch", "--config_file"]
         command = [*launcher, ROOT / "accelerate_8gpu.yaml", *command]
     else:
         command += ["--size", size]
-    if status := subprocess.run([sys.executable, *map(str, command)]).returncode:
+    status = subprocess.run([sys.executable, *map(str, command)]).returncode
+    if status:
         sys.exit(status)
 
 
 def read_rows(file: Path) -> list[dict[str, Any]]:
-    return list(map(json.loads, file.read_text().splitlines()))
+    return read_json_lines(file)
 
 
 def curves(folders: list[Path], metric: str) -> np.ndarray:
-    """(runs, steps)"""
-    runs = [read_rows(folder / "metrics.jsonl") for folder in folders]
-    return np.array([[curve_value(step, metric) for step in steps] for steps in runs])
+    """Return a metric at each step of each run, in the shape (runs, steps)."""
+    values = []
+    for folder in folders:
+        steps = read_rows(folder / "metrics.jsonl")
+        values.append([curve_value(step, metric) for step in steps])
+    return np.array(values)
 
 
 def draw(arms: dict[str, list[Path]], titles: dict[str, str], file: Path) -> None:
-    """A chart for each metric. A line is the mean of an arm's runs, and its band is their range."""
-    rows, columns = math.ceil(len(titles) / 3), min(3, len(titles))
+    """Draw a chart for each metric. A line is the mean of an arm's runs, and a band their range."""
+    rows = math.ceil(len(titles) / 3)
+    columns = min(3, len(titles))
     figure = Figure(figsize=(3 * columns, 2.5 * rows), layout="constrained")
     for number, (metric, title) in enumerate(titles.items(), 1):
         axes = figure.add_subplot(rows, columns, number, title=title, xlabel="step")

@@ -26,13 +26,17 @@ print(time.process_time() - started, (peak() - before) / 1024)
 
 
 def write(file: Path, count: int) -> None:
+    """Write `count` problems, in the format that the file's suffix names."""
     story = "A shop sells {} boxes of pens a day, and each box holds twelve pens. " * 3
     rows = [{"question": story.format(n, n, n) + "How many?", "answer": n} for n in range(count)]
     if file.suffix == ".parquet":
-        return pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+        return
     with open(file, "w", newline="") as stream:
         if file.suffix == ".csv":
-            csv.writer(stream).writerows([rows[0].keys(), *(row.values() for row in rows)])
+            writer = csv.writer(stream)
+            writer.writerow(rows[0].keys())
+            writer.writerows(row.values() for row in rows)
         elif file.suffix == ".json":
             json.dump(rows, stream)
         else:
@@ -40,18 +44,28 @@ def write(file: Path, count: int) -> None:
 
 
 def measure(file: Path, count: int) -> list[float]:
+    """Return the CPU seconds and the megabytes of the fastest of three loads."""
     write(file, count)
     command = [sys.executable, "-c", MEASURE, str(file), str(count)]
-    runs = [subprocess.check_output(command, cwd=ROOT).split() for _ in range(3)]
-    return min(list(map(float, run)) for run in runs)
+    runs = []
+    for _ in range(3):
+        seconds, megabytes = subprocess.check_output(command, cwd=ROOT).split()
+        runs.append([float(seconds), float(megabytes)])
+    return min(runs)
 
 
-if __name__ == "__main__":
+def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for suffix in ("jsonl", "json", "csv", "parquet"):
-            small, large = (measure(Path(folder, f"p.{suffix}"), n) for n in (30_000, 300_000))
+            file = Path(folder, f"p.{suffix}")
+            small = measure(file, 30_000)
+            large = measure(file, 300_000)
             cells = [
                 f"{few:.1f} -> {many:.1f} {unit} ({many / few:.1f} times)"
                 for few, many, unit in zip(small, large, ("s", "MB"), strict=True)
             ]
             print(f"{suffix:8}", "   ".join(cells))
+
+
+if __name__ == "__main__":
+    main()

@@ -31,17 +31,28 @@ def peak_bytes() -> int:
 
 
 def measure(way: str, tokens: int, vocabulary: int) -> None:
+    """Print the rise in peak memory, the seconds and the mean log-prob of one pass."""
     logging.disable_progress_bar()
     torch.manual_seed(0)
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
-    shape = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 1, **heads}
-    config = AutoConfig.for_model("qwen3", vocab_size=vocabulary, **shape)
+    config = AutoConfig.for_model(
+        "qwen3",
+        vocab_size=vocabulary,
+        hidden_size=64,
+        intermediate_size=256,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+        head_dim=64,
+    )
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         policy = Policy(folder, torch.float32)
-    (batch,) = pack([(torch.randint(vocabulary, (tokens,)).tolist(), [1] * tokens)], tokens)
+    token_ids = torch.randint(vocabulary, (tokens,)).tolist()
+    mask = [1] * tokens
+    (batch,) = pack([(token_ids, mask)], tokens)
 
-    before, started = peak_bytes(), time.perf_counter()
+    before = peak_bytes()
+    started = time.perf_counter()
     if way == "chunked":
         logprobs = policy.score(batch)[0][batch.mask]
     else:
@@ -58,12 +69,15 @@ def main() -> None:
     parser.add_argument("--way", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.way:
-        return measure(args.way, args.tokens, args.vocabulary)
+        measure(args.way, args.tokens, args.vocabulary)
+        return
+
     peaks = {}
     for way in ("plain", "chunked"):
         output = subprocess.check_output([sys.executable, *sys.argv, "--way", way], text=True)
-        peaks[way], seconds, mean = map(float, output.split())
-        print(f"{way:8}{peaks[way] / 2**30:6.2f} GiB{seconds:7.1f} s   mean log-prob {mean:.5f}")
+        peak, seconds, mean = map(float, output.split())
+        peaks[way] = peak
+        print(f"{way:8}{peak / 2**30:6.2f} GiB{seconds:7.1f} s   mean log-prob {mean:.5f}")
     print(f"chunked / plain: {peaks['chunked'] / peaks['plain']:.3f}")
 
 

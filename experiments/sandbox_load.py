@@ -41,36 +41,48 @@ MIX = {  # code: its weight, and what it must print or report
 
 
 def fresh(code: str) -> str:
+    """Run the code in a new interpreter, and return what it prints."""
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
 
 
 def rate(run: Callable[[str], str], code: str, workers: int) -> float:
-    """Calls a second, over two seconds, from `workers` threads."""
+    """Return the calls a second that `workers` threads make in two seconds."""
+    _, expected = MIX[code]
 
-    def loop(_: int) -> float:
-        started, calls = time.perf_counter(), 0
-        while (seconds := time.perf_counter() - started) < 2:
-            assert run(code).strip() == MIX[code][1]
+    def loop(_thread: int) -> float:
+        started = time.perf_counter()
+        calls = 0
+        while True:
+            seconds = time.perf_counter() - started
+            if seconds >= 2:
+                return calls / seconds
+            assert run(code).strip() == expected
             calls += 1
-        return calls / seconds
 
     with ThreadPoolExecutor(workers) as pool:
         return sum(pool.map(loop, range(workers)))
 
 
 def speed(sandbox: Sandbox, workers: int) -> None:
-    ways = [lambda code: sandbox.run(code).stdout, fresh]
+    """Print the calls a second of the sandbox and of fresh interpreters, which take turns."""
+
+    def sandboxed(code: str) -> str:
+        return sandbox.run(code).stdout
+
     for name, code in (("plain", PLAIN), ("sympy", SYMPY)):
-        _, *rounds = [[rate(run, code, workers) for run in ways] for _ in range(8)]  # 1 to warm up
-        ours, theirs = map(median, zip(*rounds, strict=True))
-        low, *_, high = sorted(mine / other for mine, other in rounds)
+        rounds = [(rate(sandboxed, code, workers), rate(fresh, code, workers)) for _ in range(8)]
+        rounds = rounds[1:]  # the first only warms up
+        ours = median(sandbox_rate for sandbox_rate, _ in rounds)
+        theirs = median(fresh_rate for _, fresh_rate in rounds)
+        ratios = [sandbox_rate / fresh_rate for sandbox_rate, fresh_rate in rounds]
         print(
             f"{name}: sandbox {ours:.0f}/s, fresh {theirs:.1f}/s, {ours / theirs:.1f} times "
-            f"(rounds: {low:.1f} to {high:.1f})"
+            f"(rounds: {min(ratios):.1f} to {max(ratios):.1f})"
         )
 
 
 def held() -> dict[str, int]:
+    """Count what this process and its descendants hold."""
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     return {
         "processes": len(family),
@@ -81,22 +93,42 @@ def held() -> dict[str, int]:
 
 
 def soak(sandbox: Sandbox, workers: int) -> None:
+    """Make 20,000 mixed calls. Exit with an error if anything grows or a result is wrong."""
     for code in ("", "import numpy"):  # start every worker before the first count
         wait([sandbox.submit(f"{code}\nimport time; time.sleep(3)") for _ in range(workers)])
-    rng, counts, surprises = random.Random(0), [], Counter[str]()
+
+    rng = random.Random(0)
+    weights = [weight for weight, _ in MIX.values()]
+    counts = []
+    surprises: Counter[str] = Counter()
     for done in range(2000, 20001, 2000):
-        codes = rng.choices(list(MIX), [weight for weight, _ in MIX.values()], k=2000)
+        codes = rng.choices(list(MIX), weights, k=2000)
         for start in range(0, len(codes), 100):
-            some = codes[start : start + 100]
-            calls = [sandbox.submit(c, timeout=0.1 if "while" in c else 10) for c in some]
-            for code, call in zip(some, calls, strict=True):
-                surprises[code] += MIX[code][1] not in call.result().stdout + call.result().stderr
+            surprises.update(_surprising(sandbox, codes[start : start + 100]))
         counts.append(held())
         print(f"{done:6d} calls: {counts[-1]}, {surprises.total()} unexpected results", flush=True)
+
+    first = counts[0]
+    last = counts[-1]
     slack = {"MB": 2}
-    grown = [name for name in counts[0] if counts[-1][name] > counts[0][name] + slack.get(name, 0)]
-    if grown or surprises.total():
-        sys.exit(f"grown: {grown}; unexpected: {+surprises}")
+    grown = [name for name in first if last[name] > first[name] + slack.get(name, 0)]
+    if grown or surprises:
+        sys.exit(f"grown: {grown}; unexpected: {surprises}")
+
+
+def _surprising(sandbox: Sandbox, codes: list[str]) -> list[str]:
+    """Run the programs side by side, and return those that did not print what they must."""
+    calls = []
+    for code in codes:
+        timeout = 0.1 if "while" in code else 10
+        calls.append(sandbox.submit(code, timeout=timeout))
+    surprising = []
+    for code, call in zip(codes, calls, strict=True):
+        _, expected = MIX[code]
+        result = call.result()
+        if expected not in result.stdout + result.stderr:
+            surprising.append(code)
+    return surprising
 
 
 def main() -> None:
@@ -104,9 +136,14 @@ def main() -> None:
     parser.add_argument("what", choices=["speed", "soak"])
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as tempfile.tempdir, Sandbox(args.workers) as sandbox:
-        print(f"{args.workers} workers; protections: {sandbox.protections()}")
-        (speed if args.what == "speed" else soak)(sandbox, args.workers)
+    with tempfile.TemporaryDirectory() as folder:
+        tempfile.tempdir = folder  # so that `held` counts only the sandbox's files
+        with Sandbox(args.workers) as sandbox:
+            print(f"{args.workers} workers; protections: {sandbox.protections()}")
+            if args.what == "speed":
+                speed(sandbox, args.workers)
+            else:
+                soak(sandbox, args.workers)
 
 
 if __name__ == "__main__":

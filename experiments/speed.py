@@ -35,37 +35,57 @@ from vllm_sampler import why_not_vllm
 
 Step = dict[str, float]
 PARTS = ("sampling", "tool", "grading", "update", "weight_sync")
-DEFAULTS = {"call_format": "hermes", "problems_per_step": 4, "updates_per_step": 1, "lr": 1e-6}
-DEFAULTS |= {"tool_bonus": 0.0, "steps": 999, "save_every": 999, "sft_batch": 4, "sft_lr": 3e-4}
-DEFAULTS |= {"sft_max_steps": 40}  # with fewer, the model often stops before its fourth call
-DEFAULTS |= {"micro_batch_tokens": 4096 if torch.cuda.is_available() else 1280}
+DEFAULTS = {
+    "call_format": "hermes",
+    "problems_per_step": 4,
+    "updates_per_step": 1,
+    "lr": 1e-6,
+    "tool_bonus": 0.0,
+    "steps": 999,
+    "save_every": 999,
+    "sft_batch": 4,
+    "sft_lr": 3e-4,
+    "sft_max_steps": 40,  # with fewer, the model often stops before its fourth call
+    "micro_batch_tokens": 4096 if torch.cuda.is_available() else 1280,
+}
+_PART_OF_SAMPLER_METHOD = {
+    "add": "sampling",
+    "step": "sampling",
+    "load_weights": "weight_sync",
+    "sleep": "weight_sync",
+}
 
 
 def run_ours(meter: Meter, cfg: Config, tool_seconds: float = 0.0) -> None:
-    """The real `train_rl`, with clocks around its parts."""
+    """Run the real `train_rl`, with clocks around its parts."""
     chat = load_chat(cfg)
     agent: Any = load_agent(cfg, chat)
-    policy, submit = Policy(cfg.model, compute_dtype(cfg.dtype)), agent.sandbox.submit
+    policy = Policy(cfg.model, compute_dtype(cfg.dtype))
+    episodes = cfg.problems_per_step * cfg.group_size
+    submit = agent.sandbox.submit
+
+    def submit_slowly(code: str) -> Any:
+        return submit(f"import time; time.sleep({tool_seconds})\n{code}")
+
+    def count_tokens(_module: Any, inputs: Any) -> None:
+        meter.totals["computed_tokens"] += inputs[0].numel()
+
     if tool_seconds:
-        agent.sandbox.submit = lambda code: submit(
-            f"import time; time.sleep({tool_seconds})\n{code}"
-        )
-    parts = dict.fromkeys(("add", "step"), "sampling") | {"load_weights": "weight_sync"}
-    for method, part in (parts | {"sleep": "weight_sync"}).items():
+        agent.sandbox.submit = submit_slowly
+    for method, part in _PART_OF_SAMPLER_METHOD.items():
         setattr(agent.sampler, method, meter.timed(part, getattr(agent.sampler, method)))
     pool.judge_all = meter.timed("grading", pool.judge_all)
-    policy.model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, inputs: meter.totals.update(computed_tokens=inputs[0].numel())
-    )
+    policy.model.get_input_embeddings().register_forward_pre_hook(count_tokens)
 
     class Log(RunLog):
         def write_episodes(self, name: str, records: Any) -> None:
-            super().write_episodes(name, records := list(records))
+            records = list(records)
+            super().write_episodes(name, records)
             prompt = sum(record["prompt_length"] for record in records) / len(records)
             meter.totals["prompt_tokens"] += round(prompt * cfg.problems_per_step * cfg.group_size)
 
         def write_step(self, metrics: dict[str, Any]) -> None:
-            episodes, totals = cfg.problems_per_step * cfg.group_size, meter.totals
+            totals = meter.totals
             totals["calls"] += round(metrics["tool_calls"] * episodes)
             totals["response_tokens"] += round(metrics["response_tokens"] * episodes)
             totals["trained_tokens"] += metrics["trained_tokens"]
@@ -85,7 +105,7 @@ def _work(function: Callable[..., None], *arguments: Any) -> None:
 
 @contextmanager
 def contender(function: Callable[..., None], *arguments: Any) -> Iterator[Callable[[], Step]]:
-    """Starts `function(meter, *arguments)` in a process, and yields what makes it do a step."""
+    """Start `function(meter, *arguments)` in a process, and yield what makes it do a step."""
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(
         target=_work, args=(function, Meter(theirs), *arguments)
@@ -113,6 +133,7 @@ def contender(function: Callable[..., None], *arguments: Any) -> Iterator[Callab
 
 
 def taught_model(cfg: Config, folder: Path) -> Config:
+    """Return `cfg` with the taught model of `folder`, and teach it first if it is missing."""
     if not (folder / "sft").exists():
         process = multiprocessing.get_context("spawn").Process(
             target=_work, args=(teach, cfg, folder)
@@ -126,22 +147,31 @@ def taught_model(cfg: Config, folder: Path) -> Config:
 
 def hardware(cfg: Config) -> dict[str, Any]:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
-    machine = {"device": device, "cores": own_cores(), "dtype": str(compute_dtype(cfg.dtype))}
-    return machine | {name: version(name) for name in ("torch", "transformers")}
+    return {
+        "device": device,
+        "cores": own_cores(),
+        "dtype": str(compute_dtype(cfg.dtype)),
+        "torch": version("torch"),
+        "transformers": version("transformers"),
+    }
 
 
 def race(cfg: Config, args: argparse.Namespace) -> dict[str, list[Step]]:
+    """Have TRL and each of our samplers take turns to do a step, and return the steps of each."""
     from speed_trl import run_trl
 
+    contenders = {"trl": contender(run_trl, cfg, args.trl_generation, args.trl_micro_batch)}
+    for name in args.samplers:
+        contenders[name] = contender(run_ours, replace(cfg, sampler=name))
+
     with ExitStack() as stack:
-        trl = contender(run_trl, cfg, args.trl_generation, args.trl_micro_batch)
-        ours = {name: contender(run_ours, replace(cfg, sampler=name)) for name in args.samplers}
-        sides = {name: stack.enter_context(side) for name, side in ({"trl": trl} | ours).items()}
+        sides = {name: stack.enter_context(side) for name, side in contenders.items()}
         steps: dict[str, list[Step]] = {name: [] for name in sides}
         for _ in range(args.runs):
-            for name, step in sides.items():
-                steps[name].append(step())
-                print(name, {key: round(v, 2) for key, v in steps[name][-1].items()}, flush=True)
+            for name, do_step in sides.items():
+                step = do_step()
+                steps[name].append(step)
+                print(name, {key: round(value, 2) for key, value in step.items()}, flush=True)
     return steps
 
 
@@ -167,34 +197,52 @@ def main() -> None:
             raise ValueError(f"{error}. This needs TRL: pip install trl==1.20.0") from None
         args.out.parent.mkdir(parents=True, exist_ok=True)
     if args.samplers is None:
-        args.samplers = ["transformers"] + ([] if why_not_vllm(cfg.model) else ["vllm"])
+        args.samplers = ["transformers"]
+        if not why_not_vllm(cfg.model):
+            args.samplers.append("vllm")
 
-    result: dict[str, Any] = {"machine": hardware(cfg) | {"trl": version("trl")}, "flags": flags}
-    result |= {key: {} for key in ("speedup", "speedup_range", "median", "trl_settings", "steps")}
+    result: dict[str, Any] = {
+        "machine": hardware(cfg) | {"trl": version("trl")},
+        "flags": flags,
+        "speedup": {},
+        "speedup_range": {},
+        "median": {},
+        "trl_settings": {},
+        "steps": {},
+    }
     with tempfile.TemporaryDirectory() as folder:
         cfg = taught_model(cfg, args.taught or Path(folder))
         for workload in args.workloads:
-            own = settings(cfg, WORKLOADS[workload])
-            trl = trl_settings(own, args.trl_generation, args.trl_micro_batch)
+            workload_cfg = settings(cfg, WORKLOADS[workload])
+            trl = trl_settings(workload_cfg, args.trl_generation, args.trl_micro_batch)
             result["trl_settings"][workload] = trl
-            summarise(result, workload, race(own, args))
+            summarise(result, workload, race(workload_cfg, args))
             args.out.write_text(json.dumps(result, indent=2))
     print(json.dumps({key: result[key] for key in ("speedup", "speedup_range")}))
 
 
 def summarise(result: dict[str, Any], workload: str, steps: dict[str, list[Step]]) -> None:
+    """Add a workload's steps, their medians and our speedups to `result`."""
     result["steps"][workload] = steps
-    result["median"][workload] = {
-        name: {key: median(step.get(key, 0) for step in own) for key in own[0]}
-        | {"peak_gib": own[-1]["peak_gib"]}
-        for name, own in steps.items()
-    }
-    costs = {name: [s["seconds"] / s["trained_tokens"] for s in own] for name, own in steps.items()}
+    result["median"][workload] = {name: _medians(steps[name]) for name in steps}
+
+    costs = {}  # the seconds for a trained token, in each step
+    for name in steps:
+        costs[name] = [step["seconds"] / step["trained_tokens"] for step in steps[name]]
     theirs = costs.pop("trl")
     for name, ours in costs.items():
         ratios = [slow / fast for slow, fast in zip(theirs, ours, strict=True)]
         result["speedup"].setdefault(name, {})[workload] = median(ratios)
         result["speedup_range"].setdefault(name, {})[workload] = [min(ratios), max(ratios)]
+
+
+def _medians(steps: list[Step]) -> Step:
+    """Return the median of each figure. The peak memory only grows, so the last step has it."""
+    medians = {}
+    for key in steps[0]:
+        medians[key] = median(step.get(key, 0) for step in steps)
+    medians["peak_gib"] = steps[-1]["peak_gib"]
+    return medians
 
 
 if __name__ == "__main__":

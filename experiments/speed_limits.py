@@ -25,9 +25,10 @@ from update import Models, update
 
 
 def matmul_rate(dtype: torch.dtype) -> float:
-    """Operations a second in the fastest of ten large products."""
-    size, seconds = 8192 if best_device() == "cuda" else 2048, []
+    """Return the operations a second in the fastest of ten large products."""
+    size = 8192 if best_device() == "cuda" else 2048
     matrix = torch.randn(size, size, dtype=dtype, device=best_device())
+    seconds = []
     for _ in range(10):
         started = clock()
         torch.mm(matrix, matrix)
@@ -36,7 +37,8 @@ def matmul_rate(dtype: torch.dtype) -> float:
 
 
 def update_operations(model: str, tokens: float, scored_tokens: float) -> float:
-    """6 for each weight that a token meets: 2 forward and 4 backward. Attention is not counted."""
+    """Count an update's operations, leaving out attention."""
+    # There are 6 for each weight that a token meets: 2 forward and 4 backward.
     with torch.device("meta"):
         shapes: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
     in_layers = sum(weight.numel() for weight in shapes.base_model.layers.parameters())
@@ -44,14 +46,16 @@ def update_operations(model: str, tokens: float, scored_tokens: float) -> float:
 
 
 def median_step(runs: int, *arguments: Any) -> Step:
+    """Do `runs` of our RL steps, and return the median of each figure."""
     with contender(run_ours, *arguments) as step:
         steps = [step() for _ in range(runs)]
-    return {key: median(own[key] for own in steps) for key in steps[0]}
+    return {key: median(figures[key] for figures in steps) for key in steps[0]}
 
 
 def update_alone(meter: Meter, cfg: Config, micro_batches: int) -> None:
-    """An update on random rows, in a process that holds no sampler."""
-    models, rng = Models(Policy(cfg.model, compute_dtype(cfg.dtype))), random.Random(0)
+    """Measure an update on random rows, in a process that holds no sampler."""
+    models = Models(Policy(cfg.model, compute_dtype(cfg.dtype)))
+    rng = random.Random(0)
     row = {"mask": [1] * 128, "advantages": [1.0] * 128, "sampler_logprobs": [-1.0] * 128}
     count = micro_batches * (cfg.micro_batch_tokens // 128)
     rows: Any = [row | {"tokens": rng.choices(range(200), k=128)} for _ in range(count)]
@@ -63,6 +67,35 @@ def update_alone(meter: Meter, cfg: Config, micro_batches: int) -> None:
     meter.report()
 
 
+def _print_use_of_machine(cfg: Config, runs: int) -> None:
+    """Print how near the update comes to the machine's rate, and how busy the sampler is."""
+    tool_seconds = 0.2
+    step = median_step(runs, cfg, tool_seconds)
+    rate = matmul_rate(compute_dtype(cfg.dtype))
+    print(f"The machine multiplies matrices at {rate / 1e9:.0f} GFLOP/s. The update reaches")
+    token_counts = {
+        "episodes'": step["prompt_tokens"] + step["response_tokens"],
+        "distinct": step["computed_tokens"],
+    }
+    for name, tokens in token_counts.items():
+        reached = update_operations(cfg.model, tokens, step["trained_tokens"]) / step["update"]
+        print(f"    {reached / rate:.0%} of that on the {name} {tokens:.0f} tokens")
+    busy = step["sampling"] / (step["sampling"] + step["tool"])
+    print(f"With a tool that takes 200 ms the sampler is busy for {busy:.0%} of the rollout")
+
+
+def _print_growth(cfg: Config, runs: int) -> None:
+    """Print how a step's time and an update's memory grow with the batch."""
+    few = median_step(runs, replace(cfg, problems_per_step=1))
+    many = median_step(runs, replace(cfg, problems_per_step=10))
+    print(f"1 and 10 groups: {few['seconds']:.1f} and {many['seconds']:.1f} s a step")
+    budget = cfg.micro_batch_tokens
+    for tokens, count in [(budget, 2), (budget, 20), (2 * budget, 2)]:
+        with contender(update_alone, replace(cfg, micro_batch_tokens=tokens), count) as run:
+            rise = run()["rise_gib"]
+        print(f"{count} micro-batches of {tokens} tokens: peak memory rises by {rise:.2f} GiB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--taught", type=Path, help="the folder of speed.py's --taught")
@@ -71,23 +104,10 @@ def main() -> None:
     cfg = parse_config(flags, DEFAULTS)
     print(hardware(cfg))
     with tempfile.TemporaryDirectory() as folder:
-        cfg = settings(taught_model(cfg, args.taught or Path(folder)), calls=1)
-        step, rate = median_step(args.runs, cfg, 0.2), matmul_rate(compute_dtype(cfg.dtype))
-        print(f"The machine multiplies matrices at {rate / 1e9:.0f} GFLOP/s. The update reaches")
-        whole = step["prompt_tokens"] + step["response_tokens"]
-        for name, tokens in {"episodes'": whole, "distinct": step["computed_tokens"]}.items():
-            own = update_operations(cfg.model, tokens, step["trained_tokens"]) / step["update"]
-            print(f"    {own / rate:.0%} of that on the {name} {tokens:.0f} tokens")
-        busy = step["sampling"] / (step["sampling"] + step["tool"])
-        print(f"With a tool that takes 200 ms the sampler is busy for {busy:.0%} of the rollout")
-
-        few, many = (median_step(args.runs, replace(cfg, problems_per_step=n)) for n in (1, 10))
-        print(f"1 and 10 groups: {few['seconds']:.1f} and {many['seconds']:.1f} s a step")
-        budget = cfg.micro_batch_tokens
-        for tokens, count in [(budget, 2), (budget, 20), (2 * budget, 2)]:
-            with contender(update_alone, replace(cfg, micro_batch_tokens=tokens), count) as run:
-                rise = run()["rise_gib"]
-            print(f"{count} micro-batches of {tokens} tokens: peak memory rises by {rise:.2f} GiB")
+        cfg = taught_model(cfg, args.taught or Path(folder))
+        cfg = settings(cfg, calls=1)
+        _print_use_of_machine(cfg, args.runs)
+        _print_growth(cfg, args.runs)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ GENERATION: dict[str, dict[str, Any]] = {
 
 
 def trl_settings(cfg: Config, generation: str, micro_batch: int) -> dict[str, Any]:
+    """Return the arguments of `GRPOConfig` that give TRL the same work as `cfg` gives us."""
     episodes = cfg.problems_per_step * cfg.group_size
     return {
         "num_generations": cfg.group_size,
@@ -43,6 +44,7 @@ def trl_settings(cfg: Config, generation: str, micro_batch: int) -> dict[str, An
 
 
 def run_trl(meter: Meter, cfg: Config, generation: str, micro_batch: int) -> None:
+    """Train with TRL, a step each time that the meter gives it a turn."""
     sandbox = Sandbox(own_cores(), cfg.tool_timeout, max_output=cfg.max_tool_output)
 
     async def code_interpreter(code: str) -> str:  # TRL runs async tools side by side
@@ -58,11 +60,12 @@ def run_trl(meter: Meter, cfg: Config, generation: str, micro_batch: int) -> Non
     del code_interpreter.__annotations__["return"]  # it would make the prompt longer than ours
 
     def reward(completions: Any, completion_ids: Any, answer: Any, **_: Any) -> list[float]:
-        return [
-            outcome_reward(is_correct(messages[-1].get("content") or "", gold))
-            + overlong_penalty(len(ids), cfg.max_response_tokens, cfg.overlong_buffer)
-            for messages, ids, gold in zip(completions, completion_ids, answer, strict=True)
-        ]
+        rewards = []
+        for messages, ids, gold in zip(completions, completion_ids, answer, strict=True):
+            reply = messages[-1].get("content") or ""
+            penalty = overlong_penalty(len(ids), cfg.max_response_tokens, cfg.overlong_buffer)
+            rewards.append(outcome_reward(is_correct(reply, gold)) + penalty)
+        return rewards
 
     class Turns(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -72,14 +75,21 @@ def run_trl(meter: Meter, cfg: Config, generation: str, micro_batch: int) -> Non
             meter.report()
 
     system = {"role": "system", "content": cfg.system_prompt}
-    rows = [
-        {"prompt": [system, {"role": "user", "content": p.question}], "answer": p.answer}
-        for p in problems(cfg.max_calls)
-    ]
+    rows = []
+    for problem in problems(cfg.max_calls):
+        user = {"role": "user", "content": problem.question}
+        rows.append({"prompt": [system, user], "answer": problem.answer})
+
     with sandbox, tempfile.TemporaryDirectory() as folder:
-        quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
-        place = {"output_dir": folder, "use_cpu": not torch.cuda.is_available(), "report_to": []}
-        arguments = GRPOConfig(**trl_settings(cfg, generation, micro_batch), **quiet, **place)
+        arguments = GRPOConfig(
+            **trl_settings(cfg, generation, micro_batch),
+            save_strategy="no",
+            logging_strategy="no",
+            disable_tqdm=True,
+            output_dir=folder,
+            use_cpu=not torch.cuda.is_available(),
+            report_to=[],
+        )
         trainer = GRPOTrainer(
             cfg.model, reward, arguments, Dataset.from_list(rows), tools=[code_interpreter]
         )
@@ -89,6 +99,9 @@ def run_trl(meter: Meter, cfg: Config, generation: str, micro_batch: int) -> Non
 
 
 def measure(trainer: Any, meter: Meter) -> None:
+    """Put clocks and token counters around the parts of TRL's step."""
+    sample = trainer._generate_and_score_completions
+
     def counted(inputs: Any) -> Any:
         batch = sample(inputs)
         meter.totals["prompt_tokens"] += int(batch["prompt_mask"].sum())
@@ -96,7 +109,6 @@ def measure(trainer: Any, meter: Meter) -> None:
         meter.totals["trained_tokens"] += int((batch["completion_mask"] * batch["tool_mask"]).sum())
         return batch
 
-    sample = trainer._generate_and_score_completions
     trainer._generate_and_score_completions = counted
     trainer._generate = meter.timed("rollout", trainer._generate)
     trainer._generate_single_turn = meter.timed("sampling", trainer._generate_single_turn)

@@ -30,7 +30,9 @@ WORDS = "red big new old top low net sum raw end mid odd".split()
 
 
 def solved(calls: int, rng: random.Random) -> tuple[Problem, list[dict[str, Any]]]:
-    value, *terms = (rng.randint(10, 99) for _ in range(calls + 1))
+    """Return a random chain of sums, and the messages that solve it with a call for each."""
+    value = rng.randint(10, 99)
+    terms = [rng.randint(10, 99) for _ in range(calls)]
     question = f"Start with {value}. " + " ".join(f"Add {term}." for term in terms)
     question += " Use one call." if calls == 1 else " Use four calls, one for each step."
     messages: list[dict[str, Any]] = [{"role": "user", "content": question}]
@@ -49,27 +51,34 @@ def problems(calls: int) -> list[Problem]:
 
 
 def settings(cfg: Config, calls: int) -> Config:
-    """The overlong term spans the whole budget, so that rewards differ and no group is skipped."""
+    """Return `cfg` with the budgets for a workload of this many calls."""
+    # The overlong term spans the whole budget, so that rewards differ and no group is skipped.
     budget = 85 * calls + 20
     return replace(cfg, max_calls=calls, max_response_tokens=budget, overlong_buffer=budget - 1)
 
 
 def teach(cfg: Config, folder: Path) -> None:
-    """A short SFT under Qwen2.5's chat template, which TRL can parse calls from."""
+    """Run a short SFT under Qwen2.5's chat template, which TRL can parse calls from."""
     from trl.chat_template_utils import qwen2_5_chat_template
 
     tokenizer = Chat(cfg.model, "fenced", "").tokenizer
     tokenizer.chat_template = qwen2_5_chat_template
     tokenizer.save_pretrained(folder / "tokenizer")
-    chat, rng = Chat(str(folder / "tokenizer"), "hermes", cfg.system_prompt), random.Random(0)
-    count = cfg.sft_batch * (cfg.sft_max_steps or 1)
-    examples = [chat.encode(solved([1, 4][n % 2], rng)[1]) for n in range(count)]
+    chat = Chat(str(folder / "tokenizer"), "hermes", cfg.system_prompt)
+
+    rng = random.Random(0)
+    examples = []
+    for number in range(cfg.sft_batch * (cfg.sft_max_steps or 1)):
+        calls = 1 if number % 2 == 0 else 4
+        _, messages = solved(calls, rng)
+        examples.append(chat.encode(messages))
     policy = Policy(cfg.model, compute_dtype(cfg.dtype))
     sft(policy, examples, cfg, folder)
     policy.save(folder / "sft", tokenizer, chat.stop_ids)
 
 
 def clock() -> float:
+    """Return the time in seconds, once the GPU has finished its queued work."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -86,9 +95,13 @@ class Meter:
     """Adds up one step's seconds and counts. Between steps it waits for its turn."""
 
     def __init__(self, connection: Any) -> None:
-        self.connection, self.totals, self.started = connection, Counter[str](), 0.0
+        self.connection = connection
+        self.totals: Counter[str] = Counter()
+        self.started = 0.0
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `function`, so that its seconds add to the total called `name`."""
+
         def wrapper(*args: Any, **options: Any) -> Any:
             started = clock()
             result = function(*args, **options)
@@ -98,11 +111,14 @@ class Meter:
         return wrapper
 
     def wait(self, result: Any = None) -> None:
+        """Send `result`, and wait for the next turn. Exit if there is none."""
         self.connection.send(result)
         if not self.connection.recv():
             sys.exit()
-        self.totals, self.started = Counter(), clock()
+        self.totals = Counter()
+        self.started = clock()
 
     def report(self) -> None:
+        """Send the figures of the step that has just ended, and wait for the next turn."""
         step = {"seconds": clock() - self.started, "peak_gib": peak_gib(), **self.totals}
         self.wait(json.loads(json.dumps(step)))

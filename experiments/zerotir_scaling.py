@@ -12,8 +12,12 @@ from pathlib import Path
 
 from launch import draw, launch
 
-RUNS = {f"calls-{n}": ["--recipe", "zerotir-reinforce", "--max-calls", str(n)] for n in (4, 1, 0)}
-RUNS["zerorl"] = ["--recipe", "zerorl"]
+RUNS = {
+    "calls-4": ["--recipe", "zerotir-reinforce", "--max-calls", "4"],
+    "calls-1": ["--recipe", "zerotir-reinforce", "--max-calls", "1"],
+    "calls-0": ["--recipe", "zerotir-reinforce", "--max-calls", "0"],
+    "zerorl": ["--recipe", "zerorl"],
+}
 CURVES = {
     "accuracy": "accuracy",
     "code_ratio": "share of episodes with a call",
@@ -29,13 +33,17 @@ def main() -> None:
     parser.add_argument("--size", choices=["demo", "smoke", "paper"], default="demo")
     parser.add_argument("--out", type=Path, default=Path("runs/zerotir"))
     args, flags = parser.parse_known_args()
-    for name, own in RUNS.items():
-        launch("train.py", args.size, "--out", args.out / name, *own, *flags)
+    for name, run_flags in RUNS.items():
+        launch("train.py", args.size, "--out", args.out / name, *run_flags, *flags)
     draw({name: [args.out / name] for name in RUNS}, CURVES, args.out / "curves.png")
-    print("| Run | Stage | Right, held out | With a call | Calls | Tokens |\n" + "|---" * 6 + "|")
+
+    print("| Run | Stage | Right, held out | With a call | Calls | Tokens |")
+    print("|---|---|---|---|---|---|")
     for name in RUNS:
-        for stage, row in json.loads((args.out / name / "eval.json").read_text()).items():
-            right = "{:.0%} ({:.0%} to {:.0%})".format(row["avg"], *row["interval"])
+        scores = json.loads((args.out / name / "eval.json").read_text())
+        for stage, row in scores.items():
+            low, high = row["interval"]
+            right = f"{row['avg']:.0%} ({low:.0%} to {high:.0%})"
             use = "{code_ratio:.0%} | {tool_calls:.2f} | {response_tokens:.0f}".format(**row)
             print(f"| {name} | {stage} | {right} | {use} |")
 
