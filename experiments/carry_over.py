@@ -20,10 +20,13 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from agent import load_agent, load_chat  # noqa: E402
 from data import Problem  # noqa: E402
-from evaluate import load_agent, load_chat  # noqa: E402
-from policy import Policy, compute_dtype  # noqa: E402
-from ranks import joined  # noqa: E402
+from policy import Policy  # noqa: E402
+from ranks import (
+    compute_dtype,  # noqa: E402
+    joined,  # noqa: E402
+)
 from readers.stored import read_json_lines  # noqa: E402
 from recipes import Config, parse_config  # noqa: E402
 from rollout import Agent, Episode  # noqa: E402

@@ -20,7 +20,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from policy import Policy, pack  # noqa: E402
+from packing import pack  # noqa: E402
+from policy import Policy  # noqa: E402
 
 
 def peak_bytes() -> int:

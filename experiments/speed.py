@@ -25,9 +25,9 @@ import torch
 from speed_workload import WORKLOADS, Meter, problems, settings, teach
 
 import pool
-from evaluate import load_agent, load_chat
-from policy import Policy, compute_dtype
-from ranks import joined, own_cores
+from agent import load_agent, load_chat
+from policy import Policy
+from ranks import compute_dtype, joined, own_cores
 from recipes import Config, exit_on_bad_input, parse_config
 from runlog import RunLog
 from train import train_rl

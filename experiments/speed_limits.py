@@ -18,8 +18,8 @@ from speed import DEFAULTS, Step, contender, hardware, run_ours, taught_model
 from speed_workload import Meter, clock, peak_gib, settings
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from policy import Policy, compute_dtype
-from ranks import best_device
+from policy import Policy
+from ranks import best_device, compute_dtype
 from recipes import Config, parse_config
 from update import Models, update
 

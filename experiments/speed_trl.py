@@ -10,8 +10,7 @@ from speed_workload import Meter, problems
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from policy import compute_dtype
-from ranks import own_cores
+from ranks import compute_dtype, own_cores
 from recipes import Config
 from reward import is_correct, outcome_reward, overlong_penalty
 from sandbox import Sandbox

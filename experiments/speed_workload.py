@@ -21,7 +21,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from chat import Chat, call_message  # noqa: E402
 from data import Problem  # noqa: E402
-from policy import Policy, compute_dtype  # noqa: E402
+from policy import Policy  # noqa: E402
+from ranks import compute_dtype  # noqa: E402
 from recipes import Config  # noqa: E402
 from sft import sft  # noqa: E402
 

@@ -43,14 +43,12 @@ def read_text(file: Path) -> str:
         no_match_encoding="utf-8",  # so that the error below names the line that is not UTF-8
         compat_names=False,  # Python's names for the encodings
     )["encoding"]
-    if encoding is None:
-        raise ValueError(
-            f"{file} looks like binary data. If it is text, save it as UTF-8 with a byte-order "
-            "mark, or remove its control characters."
-        )
+    # UTF-8 with one stray byte would pass for Windows-1252, and all its accents would be garbled.
+    if encoding == "cp1252" and not raw.decode(errors="ignore").isascii():
+        raise ValueError(f"{file} is part UTF-8 and part another encoding. Save it as UTF-8.")
 
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(encoding or "utf-8")  # chardet gives None for many control characters
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{file}, line {line}: {error.reason}. Save the file as UTF-8.") from None

@@ -68,14 +68,22 @@ def test_the_first_accent_may_be_on_the_last_line_of_a_long_file(tmp_path, encod
         (LINES.encode("utf-16")[:-1], "line 2: truncated data"),
         (gzip.compress(LINES.encode())[:-9], "not a whole gzip file"),
         (b"PK\x03\x04", "a workbook or an archive"),
-        (bytes(range(256)), "binary data"),
+        (bytes(range(256)), "Save the file as UTF-8"),
+        ('{"question": "Café '.encode() + b'\xe9", "answer": 1}', "part UTF-8"),
     ],
-    ids=["empty", "stray byte", "cut utf-16", "cut gzip", "workbook", "binary"],
+    ids=["empty", "stray byte", "cut utf-16", "cut gzip", "workbook", "binary", "mixed"],
 )
 def test_a_file_that_cannot_be_read_is_named(tmp_path, content, message):
     (tmp_path / "p.jsonl").write_bytes(content)
     with pytest.raises(ValueError, match=f"p.jsonl.*{message}"):
         load_problems(tmp_path / "p.jsonl")
+
+
+@pytest.mark.parametrize("start", ["", "GIF89a,", "%PDF-,"])
+def test_text_that_looks_binary_is_still_text(tmp_path, start):
+    text = f"{start}question,answer\n{start}A \x01\x02 é?,1\n"
+    (tmp_path / "p.csv").write_text(text, encoding="utf-8")
+    assert load_problems(tmp_path / "p.csv") == [Problem("A \x01\x02 é?", "1")]
 
 
 def test_the_readers_work_alone_inside_another_package(tmp_path):
