@@ -19,7 +19,6 @@ from chat import call_message
 from data import Trajectory
 from rollout import Agent, rollout, run_episode
 from sampler import Completion
-from update import token_logprobs
 
 ROOT = Path(__file__).resolve().parent.parent
 LAUNCH = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -146,6 +145,8 @@ def drain(sampler, *requests):
 
 def plain_logprobs(model, tokens, temperature=1.0):
     """Log-probs of tokens[1:], from the lesson's plain scorer on that one sequence."""
+    from update import token_logprobs  # not at the top: a `Job` must set its rank before this
+
     row = torch.tensor([tokens], device=model.device)
     return token_logprobs(model, row, temperature)[0, 1:].cpu()
 
