@@ -1,6 +1,7 @@
-r"""sandbox.py: run a model's Python where it can harm nothing.
+r"""sandbox.py: run a model's Python, and hand back what it printed.
 
-Each call runs in a new process, which on Linux is walled off from your files and the network.
+Each call runs in a new process, so no variable survives to the next. On Linux that process is
+walled off from your files and the network. On macOS it is not.
 
     >>> run_python("x = 6\nx * 7").stdout
     '42\n'
@@ -23,6 +24,8 @@ import sys
 import traceback
 from dataclasses import dataclass
 from typing import Any, Self
+
+# Names that are not imported here, such as `_Runner`, belong to the machinery further down.
 
 
 @dataclass(frozen=True)

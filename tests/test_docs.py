@@ -59,8 +59,7 @@ def test_the_papers_tables_name_real_functions():
 
 def test_the_readme_maps_every_file():
     readme = (ROOT / "README.md").read_text()
-    missing = [file.name for file in ROOT.glob("[a-z]*.py") if f"({file.name})" not in readme]
-    assert missing in ([], ["setup.py"])
+    assert [file.name for file in ROOT.glob("[a-z]*.py") if f"({file.name})" not in readme] == []
 
 
 def test_the_guides_minutes_add_up():
