@@ -7,7 +7,7 @@ All the model's tokens in a better episode are made more likely, and in a worse 
 DemyAgent's recipe, GRPO-TCR, is named for three choices:
 
     Token-level loss   every token counts the same, whatever the length of its episode
-    Clip-higher        a step may raise a token's probability further than it may lower it
+    Clip-higher        a token's probability is pushed further up than down
     Reward shaping     overlong episodes earn less, which is in reward.py
 
 Shapes: P problems with G episodes each; a batch of B episodes, padded to T tokens.
@@ -39,9 +39,9 @@ def group_advantages(rewards: Tensor) -> Tensor:
 
 
 # Why a ratio? The simplest loss for a token is -A * log p, where p is its probability. That is
-# right only for the weights that sampled the token. But a step makes several updates, and after
-# the first one the weights have moved. So we keep each token's "old" probability, from when it
-# was sampled, and use the loss -A * r, with the importance ratio
+# right only for the weights that sampled the token. But a step splits its episodes among several
+# updates, so the later episodes meet weights that have moved. So we keep each token's "old"
+# probability, from when it was sampled, and use the loss -A * r, with the importance ratio
 #
 #     r = p / p_old
 #
@@ -54,12 +54,13 @@ def group_advantages(rewards: Tensor) -> Tensor:
 #     A > 0   the token is pushed up,   until r is above 1 + clip_high = 1.28
 #     A < 0   the token is pushed down, until r is below 1 - clip_low  = 0.8
 #
-# A token that has moved the wrong way is still pushed back. In a step's first update r is 1, up
-# to rounding, so the clip acts only from the second update on.
+# In a step's first update r is 1, up to rounding, so the clip acts only from the second update on.
+# It is one-sided: a good token whose r has fallen is still pushed up. And it only removes a
+# gradient, so it cannot stop one update from overshooting these limits.
 #
-# Why 1.28 and not 1.2, to mirror 0.8? A token with p_old = 0.9 can reach neither, since p is at
-# most 1. So the upper limit holds back only unlikely tokens, and more room for those keeps the
-# model trying new things.
+# Why is the upper limit 1.28 rather than 1.2? A likely token never meets it: from p_old = 0.9, r
+# is at most 1 / 0.9. So the limit holds back only less likely tokens. Raising it lets a rare good
+# token grow faster, which keeps the model trying new things.
 #
 # Why a dual clip? A bad token that has become far more likely has a huge loss, which could swamp
 # the update. So with A < 0, the gradient also stops once r is above dual_clip = 10.
@@ -74,7 +75,7 @@ def policy_loss(
     clip_low: float = 0.2,
     clip_high: float = 0.28,
     dual_clip: float | None = 10.0,
-    total_tokens: int | None = None,  # N; by default, the number of 1s in this mask
+    total_tokens: int | None = None,  # N; update.py passes the count for the whole update
     ref_logprobs: Tensor | None = None,  # this and the next three are for the variants
     kl_coef: float = 0.0,
     sampler_logprobs: Tensor | None = None,
@@ -83,6 +84,8 @@ def policy_loss(
     """Return the loss, and some numbers for the log. The sum is over the model's own tokens:
 
     loss = 1/N * sum of max(-A * r, -A * clip(r, 1 - clip_low, 1 + clip_high))
+
+    Where A < 0, the dual clip also caps a token's term at -A * dual_clip.
     """
     # Keep only the model's tokens, so that no others get a gradient. (B, T) -> (tokens,)
     mask = mask.bool()
@@ -101,7 +104,7 @@ def policy_loss(
         capped_losses = torch.minimum(losses, -advantages * dual_clip)
         losses = torch.where(advantages < 0, capped_losses, losses)
 
-    if total_tokens is None:
+    if total_tokens is None:  # then this batch is the whole update
         total_tokens = len(losses)
     total_tokens = max(1, total_tokens)
     clipped_tokens = int((losses != unclipped_losses).sum())
@@ -114,6 +117,7 @@ def policy_loss(
         losses = losses * weights.clamp(max=max_weight)
 
     # Variant: charge for drifting away from the reference, a frozen copy of the starting model.
+    # The drift is measured by the KL divergence.
     if ref_logprobs is not None:
         kl = _kl_estimate(logprobs, ref_logprobs[mask])
         losses = losses + kl_coef * kl

@@ -1,7 +1,7 @@
 r"""reward.py: what reward does an episode earn?
 
-No learned model judges the reasoning. A program, the grader, checks the final answer. DemyAgent's
-reward is then a sum of three terms:
+No learned model judges the reasoning. A program, the grader, checks the final answer, which the
+model writes as \boxed{408}. DemyAgent's reward is then a sum of three terms:
 
     outcome    +1 if the answer is right, and -1 if it is not
     tool       in a wrong episode, +0.1 for each call, up to +0.4
@@ -51,8 +51,9 @@ def tool_reward(
 ) -> float:
     """Pay a little for calls, so that the model keeps trying the tool while it still fails.
 
-    The cap stops it from farming calls. DemyAgent's formula pays in right episodes too, but its
-    code does not, and by default we follow the code.
+    In a group where all episodes are wrong, this small term can decide the advantages. The cap
+    keeps the model from making calls just for the pay. DemyAgent's formula pays in right episodes
+    too, but its code does not, and by default we follow the code.
     """
     if correct and not when_right:
         return 0.0
@@ -71,7 +72,7 @@ def overlong_penalty(length: int, max_length: int, buffer: int) -> float:
 
 
 def grade(
-    reply: str,  # the model's last turn alone: a box in the tool's output is not its answer
+    reply: str,  # the model's last turn alone: an answer in the tool's output does not count
     answer: str,
     *,
     domain: str = "math",
@@ -87,6 +88,6 @@ def grade(
         return passes_tests(reply, tests, run)
 
     # Maths and science: the last \boxed{} must equal the gold answer, in any spelling, so 1/2
-    # counts as 0.5. But the arithmetic must be `finished`, so 12 * 34 does not count as 408.
+    # counts as 0.5. But 12 * 34 does not count as 408: finished=True asks for the final value.
     tolerance = _SCIENCE_TOLERANCE if domain == "science" else 0.0
     return is_correct(reply, answer, tolerance=tolerance, finished=True, on_failure=on_failure)

@@ -1,10 +1,14 @@
-"""rollout.py: let the model work on a problem, and run its code as it goes.
+r"""rollout.py: let the model work on a problem, and run its code as it goes.
 
 Playing episodes is called a rollout. An episode is one growing list of token ids, and its mask
-says who wrote each of them:
+says who wrote each of them. In the demo, a call is a fenced block of Python:
 
-    tokens   prompt | call    | tool output | answer
-    mask     0 0 0  | 1 1 1 1 | 0 0 0       | 1 1
+    mask 0   the prompt          What is 12 * 34?
+    mask 1   a call              ```python
+                                 print(12 * 34)
+                                 ```
+    mask 0   the tool's output   408
+    mask 1   the answer          It is \boxed{408}.<end token>
 
 Only the model's tokens, with mask 1, get a gradient. Training on tool output would teach the
 model to make results up. Each unbroken stretch of the model's tokens is called a turn.
@@ -27,12 +31,13 @@ from chat import Call, Chat
 from sampler import Completion, Request, Sampler
 from sandbox import Result, Sandbox
 
-Stop = Literal[  # why an episode ended
-    "answer",  # the model finished its reply, with a boxed answer or a program
-    "no_answer",  # it finished its reply with neither
+# Why an episode ended. Whatever the reason, its last turn is graded, and it is trained on.
+Stop = Literal[
+    "answer",  # the model finished, with a \boxed{} answer or a program
+    "no_answer",  # it finished with neither
     "calls",  # it made one call more than it may
     "length",  # it ran out of tokens
-    "unknown_token",  # it sampled a spare id of its output layer, which has no text
+    "unknown_token",  # it sampled an id past the vocabulary (output layers are often padded)
 ]
 
 
@@ -91,7 +96,7 @@ def run_episode(
         if watch:
             watch(episode)
 
-        # The model writes until it ends its message, or runs out of tokens, or writes something
+        # The model writes until its end token, or until it runs out of tokens, or until something
         # that could close a call, such as ```. `_find_call` then checks whether it did.
         request = _next_request(agent, episode, seed, temperature, top_p)
         completion = _generate(agent.sampler, request)
@@ -132,7 +137,7 @@ def _next_request(
         max_tokens=_tokens_left(agent, episode),
         temperature=temperature,
         top_p=top_p,
-        stop_ids=agent.chat.stop_ids,  # the end token, with which a chat model ends its message
+        stop_ids=agent.chat.stop_ids,  # the end token
         stop_strings=agent.chat.stop_strings(episode.reply, may_call=_may_call(agent, episode)),
         seed=request_seed,
     )
@@ -156,6 +161,7 @@ def _append_completion(agent: Agent, episode: Episode, completion: Completion) -
     if max(completion.tokens, default=0) >= len(agent.chat.tokenizer):
         episode.stop = "unknown_token"
         return
+    # A turn can take several completions, so look back to where it began.
     turn_start = len(episode.tokens)
     while episode.mask[turn_start - 1] == 1:
         turn_start -= 1
@@ -176,10 +182,11 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     """Say why the episode ends here, or return None if it goes on."""
     if episode.stop is not None:
         return episode.stop
-    # A model with no chat training ends its reply in words, such as "</answer>".
+    # A model with no chat training has no end token, and finishes in words such as "</answer>".
     has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
     if has_finished and call is None:
-        # The answer to a code problem is a program. One that closes the message is not a call.
+        # A code problem is answered with a program. If the end token comes straight after a
+        # block of code, that block is the answer, and is not run as a call.
         has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
         return "answer" if has_answer else "no_answer"
     if _tokens_left(agent, episode) == 0:

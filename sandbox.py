@@ -25,7 +25,8 @@ import traceback
 from dataclasses import dataclass
 from typing import Any, Self
 
-# Names that are not imported here, such as `_Runner`, belong to the machinery further down.
+# `_Runner`, `Future` and `ThreadPoolExecutor` come from the machinery further down. For each call,
+# the runner starts a process that calls `_execute`, waits for it, and then calls `_result`.
 
 
 @dataclass(frozen=True)

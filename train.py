@@ -10,16 +10,18 @@ A model that can run Python need not do sums in its head. It learns that in two 
           See `train_rl` below.
 
 The recipe is from the paper DemyAgent. A second paper, ZeroTIR, skips SFT and has some variants.
+TIR stands for tool-integrated reasoning.
 
 These words recur in every file:
 
+    call        code that the model writes for its tool, Python, which runs it and replies
     policy      the model that is being trained
     sampler     a copy of the policy that is built for fast generation, and has no gradients
     episode     one try at one problem: the model's reasoning, its code, the output, its answer
     group       all the episodes of one problem
     reward      one number that says how good an episode was
     advantage   how much better that reward was than the others in its group
-    update      one step of the optimizer
+    update      one change of the weights by the optimizer
     step        one round of RL: sample some groups, then make a few updates from them
 
 With several GPUs, each runs this same script in a process of its own, which is called a rank.
@@ -57,8 +59,8 @@ def train_rl(
             # problem G times. When an episode ends, reward.py's `grade` marks it right or wrong.
             groups = run.sample_groups(step)
 
-            # 2. Reward (reward.py). This calls `episode_reward` on each episode. That adds a bonus
-            # for calling the tool, and a penalty for length, to the pay for right or wrong.
+            # 2. Reward (reward.py). Each episode earns +1 if right and -1 if wrong. A wrong one
+            # gets a little back for its calls, and an overlong one pays a penalty.
             rewards = episode_rewards(groups, step, cfg)  # (P, G)
 
             # 3. Advantage (grpo_tcr.py). How much better was each episode than its group?
@@ -70,7 +72,7 @@ def train_rl(
                 rows = token_level_rows(run.models, groups, rewards, cfg)
 
             # 4. Update (update.py). Make the better episodes more likely. Sampling is slow, so
-            # the rows are split into a few minibatches, and each gives one update.
+            # the rows are split into a few minibatches. Each is used once, for one update.
             for minibatch in run.minibatches(groups, rows):
                 stats = update(run.models, minibatch, step, cfg)
                 run.record(stats)

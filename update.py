@@ -51,7 +51,7 @@ def make_row(episode: Episode, cfg: Config) -> Row:
         tokens=episode.tokens,
         mask=mask,
         sampler_logprobs=episode.logprobs,
-        old_logprobs=episode.logprobs,
+        old_logprobs=episode.logprobs,  # the same, unless a variant replaces them
     )
 
 
