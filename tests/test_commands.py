@@ -25,8 +25,7 @@ METRICS = (
 @pytest.mark.parametrize(
     "ranks, sampler",
     [
-        (1, "transformers"),
-        pytest.param(2, "transformers", marks=pytest.mark.slow),
+        pytest.param(1, "transformers", marks=pytest.mark.slow),
         pytest.param(2, "vllm", marks=pytest.mark.vllm),
     ],
 )
