@@ -236,9 +236,10 @@ def _wrote_end_token(agent: Agent, episode: Episode) -> bool:
 
 
 def _may_call(agent: Agent, episode: Episode) -> bool:
-    """Always true by default. After a budget notice, any code that the model writes is text."""
-    was_told = agent.budget_notice != "" and len(episode.calls) >= agent.max_calls
-    return not was_told
+    """Say whether code in the model's text still counts as a call."""
+    if not agent.budget_notice:  # the default
+        return True
+    return len(episode.calls) < agent.max_calls  # after the notice, code is only text
 
 
 # Many episodes at once. One episode would leave a GPU nearly idle, and wholly idle while its code

@@ -1,9 +1,7 @@
 """run.py: the book-keeping around the stages. It sets up, resumes, times, evaluates and saves.
 
-    Pipeline   a whole run of train.py: its data, its model and its run folder
-    Run        the RL stage within it, step by step
-
-Nothing here changes what is learnt.
+Pipeline   a whole run of train.py: its data, its model and its run folder
+Run        the RL stage within it, step by step
 """
 
 import sys
@@ -11,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -86,11 +83,12 @@ class Run:
         """Play and grade the step's episodes, with the policy's newest weights."""
         if "work" in self._notes:  # a stop came after this step's sampling, and kept its rows
             return []
-        self._metrics: dict[str, Any] = {"step": step}
+        self._metrics: dict[str, Any] = {"step": step, "rollout_seconds": 0, "update_seconds": 0}
         with timed(self._metrics, "rollout_seconds"):
             self._agent.sampler.load_weights(self.models.policy.weights())
-            groups, self._dropped_groups, self._counts = self._pool.take(step)
+            groups, dropped_groups, counts = self._pool.take(step)
             self._agent.sampler.sleep()
+        self._metrics |= rollout_metrics(groups + dropped_groups, self._cfg) | counts
         self._sampled_at = time.perf_counter()
         return groups
 
@@ -114,8 +112,6 @@ class Run:
         """Log the step's episodes, and put all that its updates need into the notes."""
         cfg, metrics = self._cfg, self._metrics
         metrics["update_seconds"] = time.perf_counter() - self._sampled_at  # on the advantages
-        metrics |= rollout_metrics(groups + self._dropped_groups, cfg)
-        metrics |= self._counts
         episodes = records(self._agent.chat, groups, rows, cfg)
         self._log.write_episodes(f"step-{metrics['step']:04d}", episodes)
         self._notes["work"] = {"metrics": metrics, "todo": _split(rows, cfg), "updates": []}
@@ -307,7 +303,7 @@ def sft_alone(cfg: Config) -> None:
             raise ValueError("--lr and --steps belong to RL. Use --sft-lr and --sft-max-steps.")
 
     with _open_log(cfg, name="sft", script="sft") as log:
-        folder: Path = log.folder / "sft"
+        folder = log.folder / "sft"
         with _checking_input():
             trajectories = load_trajectories(cfg.trajectories, cfg.columns)
             held_out_keys: set[str] = set()
