@@ -53,7 +53,10 @@ def sft(policy: Policy, examples: list[_Example], cfg: Config, folder: Path) -> 
 
     policy.reset_optimizer()  # RL must not inherit this stage's momentum
     seen = sum(len(minibatch) for minibatch in minibatches)
-    print(f"SFT: {steps} updates on {seen} trajectories; loss {losses[0]:.2f} -> {losses[-1]:.2f}")
+    print(
+        f"SFT: {steps} updates on {seen} trajectories (--sft-max-steps {cfg.sft_max_steps}); "
+        f"loss {losses[0]:.2f} -> {losses[-1]:.2f}"
+    )
 
 
 def _backward(policy: Policy, minibatch: list[_Example], cfg: Config) -> float:
