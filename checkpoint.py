@@ -45,6 +45,7 @@ class Checkpoint:
         self._stage = stage
         self._policy = policy
         self._critic = critic
+        self._models = [policy] if critic is None else [policy, critic]
         self._number = max(_saves(run_folder), default=0)
         self._is_saving = False
         progress = read_progress(run_folder)
@@ -60,7 +61,7 @@ class Checkpoint:
             if self.notes.setdefault("frozen_hash", frozen_hash) != frozen_hash:
                 raise TrainingError(
                     f"{self._folder} holds a LoRA adapter for other weights than these. Load the "
-                    f"model that {stage.upper()} began with."
+                    f"model that {stage.upper()} began with, at the same --dtype."
                 )
 
     def save(self, hurry: bool = False) -> None:
@@ -98,8 +99,7 @@ class Checkpoint:
             self.save(hurry=error_type is KeyboardInterrupt)
 
     def _is_sound(self) -> bool:
-        models = [self._policy] if self._critic is None else [self._policy, self._critic]
-        return all(gather(all(model.is_sound() for model in models)))
+        return all(gather(all(model.is_sound() for model in self._models)))
 
     def _restore(self, progress: dict[str, Any]) -> None:
         folder = self._folder / str(self._number)
@@ -108,6 +108,9 @@ class Checkpoint:
             self._transfer(load, checkpoint_id=folder)
         except CheckpointException as error:
             raise TrainingError(_damaged(folder, _cause(error))) from error
+        # --dtype auto may mean float16 on one machine and not on the next, so these may be absent.
+        for model, scale in zip(self._models, self.notes.pop("loss_scales", []), strict=False):
+            model.loss_scale_state().update(scale)
         self._policy.stored_in = None
         self.step = progress["step"]
         print(f"Resuming {self._stage.upper()} after step {self.step}")
@@ -120,7 +123,8 @@ class Checkpoint:
             raise OSError(_cause(error)) from error
 
     def _write_progress(self, folder: Path) -> None:
-        write_npz(folder / "notes.npz", self.notes)
+        scales = [model.loss_scale_state() for model in self._models]
+        write_npz(folder / "notes.npz", self.notes | {"loss_scales": scales})
         progress = {"stage": self._stage, "step": self.step}
         with open(folder / "progress.json", "w") as file:
             print(json.dumps(progress), file=file, flush=True)

@@ -1,11 +1,14 @@
 """dry_run.py: what `train.py --dry-run` shows, in place of training.
 
 The memory plan is worked out from the model's config; no weights are loaded. It counts tensors
-only. Leave a few GiB for CUDA itself and for gaps between allocations.
+only, so the verdict leaves a tenth of the card for CUDA itself and for gaps between allocations.
 """
 
+import math
 import random
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -17,16 +20,33 @@ from data import Problem
 from graders.answers import is_readable
 from policy import LOGITS_CHUNK
 from ranks import RANKS, best_device, compute_dtype, own_cores
-from recipes import Config
+from recipes import Config, flag_name
 from sandbox import Sandbox
 from vllm_sampler import cache_bytes_per_token, why_not_vllm
 
-_GOLD_SAMPLE = 200  # the most answers of a set that are checked
+_SAMPLE = 200  # the most problems of a set whose answers are checked, or whose prompts are measured
 _GOLDS_SHOWN = 3
 _LIBRARIES = ["numpy", "scipy", "sympy", "mpmath", "networkx", "pandas", "matplotlib", "sklearn"]
 _IMPORT_SECONDS = 60
 _FLOAT32 = 4  # bytes
+_LOGIT_BYTES = 16  # a logit, with the copies that a softmax and its gradient make of it
 _GIB = 2**30
+_USABLE = 0.9  # the share of a card that tensors may take
+_VLLM_WORK_SPACE = _GIB  # a guess at its activations and CUDA graphs
+_TRAINING = "= while training"
+_SAMPLING = "= while sampling"
+
+
+@dataclass(frozen=True)
+class _Workload:
+    """What the memory of a run depends on, apart from its settings. Lengths are in tokens."""
+
+    model: Any  # with shapes, but no weights
+    dtype: torch.dtype
+    sampler: str
+    longest_prompt: int
+    mean_prompt: int
+    example_lengths: Sequence[int] = ()  # SFT's
 
 
 def dry_run(
@@ -35,8 +55,9 @@ def dry_run(
     problems: list[Problem],
     held_out: list[Problem],
     examples: Sequence[tuple[list[int], list[int]]],
+    set_sizes: Sequence[int] | None = None,  # if `held_out` is several sets, the size of each
 ) -> None:
-    """Print one prompt, checks of the gold answers and the sandbox, and the memory plan."""
+    """Print one prompt, checks of the gold answers and the sandbox, the cost, and the memory."""
     # These two also refuse what the real run would refuse.
     longest_episode = episode_tokens(cfg, chat, held_out)
     sampler = choose_sampler(cfg)
@@ -50,17 +71,25 @@ def dry_run(
     _check_imports(_LIBRARIES)
 
     example_lengths = [len(tokens) for tokens, _mask in examples]
-    longest_row = max(longest_episode, cfg.micro_batch_tokens, *example_lengths)
-    _print_memory_plans(cfg, longest_episode, longest_row, sampler)
-    if sampler == "vllm":
-        print(
-            f"\nvLLM takes {cfg.sampler_memory:.0%} of the GPU (--sampler-memory), and fills what "
-            "its weights leave with KV cache.\nThat must hold one episode; the more it holds, the "
-            "fewer have to wait."
-        )
-    else:
-        print("\nThe built-in sampler keeps its weights while training. vLLM would free them.")
-    print("Nothing was trained or written.")
+    _print_cost(cfg, len(problems), set_sizes or [len(held_out)], example_lengths)
+
+    workload = _Workload(
+        model=_without_weights(AutoConfig.from_pretrained(cfg.model).get_text_config()),
+        dtype=_planned_dtype(cfg.dtype),
+        sampler=sampler,
+        longest_prompt=longest_episode - cfg.max_response_tokens,
+        mean_prompt=round(fmean(len(chat.prompt(one.question)) for one in _sample(problems))),
+        example_lengths=example_lengths,
+    )
+    _print_memory_plans(workload, cfg)
+    _print_verdict(workload, cfg)
+    print("\nNothing was trained or written.")
+
+
+def _sample(items: list[Any]) -> list[Any]:
+    """Return a few of the items, in their order. They are the same each time."""
+    chosen = random.Random(0).sample(range(len(items)), min(len(items), _SAMPLE))
+    return [items[index] for index in sorted(chosen)]
 
 
 def _check_gold(name: str, problems: list[Problem]) -> None:
@@ -68,8 +97,7 @@ def _check_gold(name: str, problems: list[Problem]) -> None:
     answers = [problem.answer for problem in problems if problem.tests is None]
     if not answers:
         return
-    chosen = random.Random(0).sample(range(len(answers)), min(len(answers), _GOLD_SAMPLE))
-    sample = [answers[index] for index in sorted(chosen)]
+    sample = _sample(answers)
     unreadable = [gold for gold in sample if not is_readable(gold)]
     readable_count = len(sample) - len(unreadable)
     print(f"Gold {name} answers that the grader can read: {readable_count} of {len(sample)}")
@@ -89,47 +117,199 @@ def _check_imports(libraries: list[str]) -> None:
         print("It cannot import:", ", ".join(missing))
 
 
+# The cost.
+
+
+def _print_cost(
+    cfg: Config, problem_count: int, set_sizes: Sequence[int], example_lengths: Sequence[int]
+) -> None:
+    """Print the episodes that each stage samples, and the most tokens that they can take."""
+    episodes = _episodes(cfg, problem_count, set_sizes, has_sft=bool(example_lengths))
+    episodes["= in all"] = sum(episodes.values())
+    print("\n" + "To sample".ljust(44) + "episodes".rjust(14) + "tokens, at most".rjust(20))
+    for stage, count in episodes.items():
+        if count:
+            print(f"{stage:44}{count:14,}{count * cfg.max_response_tokens:20,}")
+
+    if example_lengths:
+        seen = cfg.sft_epochs * len(example_lengths)
+        if cfg.sft_max_steps is not None:
+            seen = min(seen, cfg.sft_max_steps * cfg.sft_batch)
+        tokens = round(seen * fmean(example_lengths))
+        print(f"SFT trains on about {seen:,} trajectories, or {tokens:,} tokens.")
+
+
+def _episodes(
+    cfg: Config, problem_count: int, set_sizes: Sequence[int], has_sft: bool
+) -> dict[str, int]:
+    """Count the episodes of a whole run, by what they are for."""
+
+    def evaluation(limit: int | None) -> int:
+        limits = [one for one in (limit, cfg.eval_limit) if one is not None]
+        return cfg.eval_k * sum(min([size, *limits]) for size in set_sizes)
+
+    later_evaluations = 2 if has_sft else 1
+    if cfg.eval_every:
+        later_evaluations += cfg.steps // cfg.eval_every
+    in_rl = cfg.steps * cfg.problems_per_step * cfg.group_size
+    return {
+        "evaluation": evaluation(cfg.base_eval_limit) + later_evaluations * evaluation(None),
+        "--filter-k": (cfg.filter_k or 0) * problem_count,
+        "RL": in_rl,
+        "refills for --group-accuracy, up to about": (
+            cfg.max_refills * in_rl if cfg.group_accuracy else 0
+        ),
+    }
+
+
+# The verdict.
+
+
+def _print_verdict(workload: _Workload, cfg: Config) -> None:
+    """Say whether the run fits on the card, and if not, which flags would make it fit."""
+    if cfg.card_gb is not None:
+        name, card = f"a card of {cfg.card_gb:g} GB", cfg.card_gb * 1e9
+    elif best_device() == "cuda":
+        properties = torch.cuda.get_device_properties()
+        name, card = properties.name, properties.total_memory
+    else:
+        print("\nFor a verdict, name a card by its size, as in --card-gb 16.")
+        return
+
+    print(f"\nVerdict for {name}, where tensors may take {_USABLE * card / _GIB:.1f} GiB:")
+    for ranks in _rank_counts(cfg):
+        gpus = "1 GPU" if ranks == 1 else f"{ranks} GPUs"
+        if _fits(workload, cfg, ranks, card):
+            peak = _peak(workload, cfg, ranks, card) / _GIB
+            print(f"On {gpus} it fits, with a peak of {peak:.1f} GiB.")
+            continue
+        smaller = _settings_that_fit(workload, cfg, ranks, card)
+        if smaller is None:
+            print(f"On {gpus} it does not fit, whatever the flags. Take a smaller --model.")
+            continue
+        peak = _peak(workload, smaller, ranks, card) / _GIB
+        print(f"On {gpus} it does not fit. With these flags it would, at {peak:.1f} GiB:")
+        print("    " + _flags_between(cfg, smaller))
+
+
+def _peak(workload: _Workload, cfg: Config, ranks: int, card: float) -> float:
+    """Return the most bytes that the run holds at one time, on a card of `card` bytes."""
+    plan = _memory_plan(workload, cfg, ranks)
+    sampling = plan[_SAMPLING]
+    if workload.sampler == "vllm":  # it takes its whole share, whatever it needs
+        sampling += cfg.sampler_memory * card - sum(_sampler_items(workload, cfg, ranks).values())
+    return max(plan[_TRAINING], sampling)
+
+
+def _fits(workload: _Workload, cfg: Config, ranks: int, card: float) -> bool:
+    if workload.sampler == "vllm":
+        needed = sum(_sampler_items(workload, cfg, ranks).values())
+        if cfg.sampler_memory * card < needed:
+            return False
+    return _peak(workload, cfg, ranks, card) <= _USABLE * card
+
+
+def _settings_that_fit(workload: _Workload, cfg: Config, ranks: int, card: float) -> Config | None:
+    """Return the settings nearest to `cfg` that fit, or None if even the most frugal do not."""
+
+    def fitting(changes: dict[str, Any]) -> Config | None:
+        buffer = cfg.overlong_buffer * changes["max_response_tokens"] // cfg.max_response_tokens
+        # vLLM's share can be too small as well as too large. The larger, the fewer episodes wait.
+        for share in (cfg.sampler_memory, *(percent / 100 for percent in range(85, 0, -5))):
+            changed = replace(cfg, **changes, overlong_buffer=buffer, sampler_memory=share)
+            if _fits(workload, changed, ranks, card):
+                return changed
+        return None
+
+    # Each list runs from the present value to the most frugal. The first three settings change
+    # what is learnt, and the others only the speed.
+    shortest_example = min(workload.example_lengths, default=cfg.sft_max_tokens)
+    may_add_lora = ranks == 1 and not cfg.lora_rank
+    choices: dict[str, list[Any]] = {
+        "max_response_tokens": _halves(cfg.max_response_tokens, least=256),
+        "sft_max_tokens": _halves(cfg.sft_max_tokens, least=shortest_example),
+        "lora_rank": [None, 16] if may_add_lora else [cfg.lora_rank],
+        "sampler_batch": _halves(cfg.sampler_batch, least=4),
+        "micro_batch_tokens": _halves(cfg.micro_batch_tokens, least=256),
+        "gradient_checkpointing": [cfg.gradient_checkpointing, True],
+    }
+    # Start with every saving, and then undo each as far as there is room, in the order above.
+    chosen = {name: values[-1] for name, values in choices.items()}
+    if fitting(chosen) is None:
+        return None
+    for name, values in choices.items():
+        chosen[name] = next(value for value in values if fitting(chosen | {name: value}))
+    return fitting(chosen)
+
+
+def _halves(value: int, least: int) -> list[int]:
+    """Return the value, its half, the half of that, and so on down to `least`."""
+    values = [value]
+    while values[-1] // 2 >= least:
+        values.append(values[-1] // 2)
+    return values
+
+
+def _flags_between(cfg: Config, changed: Config) -> str:
+    """Return the flags that turn `cfg` into `changed`."""
+    flags = []
+    for name, value in asdict(changed).items():
+        if value != getattr(cfg, name):
+            flags.append(flag_name(name) if value is True else f"{flag_name(name)} {value}")
+    return " ".join(flags)
+
+
+# The memory plan.
+
+
+def _without_weights(config: Any) -> Any:
+    with torch.device("meta"):  # the tensors get shapes, but no memory
+        return AutoModelForCausalLM.from_config(config)
+
+
 def _planned_dtype(name: str) -> torch.dtype:
     """Return the dtype that a run on a GPU would compute in."""
     if name == "auto" and best_device() != "cuda":
         print(
             "\nThere is no GPU to ask, so the plan takes --dtype auto for bfloat16, as on an A100. "
-            "For a V100 or T4, pass --dtype float32."
+            "On a V100 or T4 it means float16, which takes the same memory."
         )
         return torch.bfloat16
     return compute_dtype(name)
 
 
-def _print_memory_plans(cfg: Config, longest_episode: int, longest_row: int, sampler: str) -> None:
-    """Print a table with a column for 1 GPU, for 8, and for as many as this run has."""
-    dtype = _planned_dtype(cfg.dtype)
-    config = AutoConfig.from_pretrained(cfg.model).get_text_config()
+def _rank_counts(cfg: Config) -> list[int]:
+    """Return the numbers of GPUs to plan for: 1, 8, and as many as this run has."""
+    return [1] if cfg.lora_rank else sorted({1, 8, RANKS})
 
-    dtype_name = str(dtype).removeprefix("torch.")
+
+def _print_memory_plans(workload: _Workload, cfg: Config) -> None:
+    """Print a table with a column for each number of GPUs."""
+    dtype_name = str(workload.dtype).removeprefix("torch.")
     header = f"GiB on each GPU, in {dtype_name}".ljust(62)
     plans = []
-    for ranks in [1] if cfg.lora_rank else sorted({1, 8, RANKS}):
+    for ranks in _rank_counts(cfg):
         header += f"{ranks} GPU".rjust(8)
-        plans.append(_memory_plan(config, cfg, dtype, longest_episode, longest_row, ranks, sampler))
+        plans.append(_memory_plan(workload, cfg, ranks))
 
     print("\n" + header)
     for item in plans[0]:
         cells = [f"{plan[item] / _GIB:8.1f}" for plan in plans]
         print(item.ljust(62) + "".join(cells))
 
+    if workload.sampler == "vllm":
+        print(
+            f"\nThat is the least for sampling. vLLM takes {cfg.sampler_memory:.0%} of the GPU "
+            "(--sampler-memory), and fills the rest\nof its share with KV cache. The more that "
+            "holds, the fewer episodes have to wait."
+        )
+    else:
+        print("\nThe built-in sampler keeps its weights while training. vLLM would free them.")
 
-def _memory_plan(
-    config: Any,  # the model's
-    cfg: Config,
-    dtype: torch.dtype,
-    longest_episode: int,  # in tokens
-    longest_row: int,  # the most tokens in one forward pass
-    ranks: int,
-    sampler: str = "vllm",
-) -> dict[str, float]:
+
+def _memory_plan(workload: _Workload, cfg: Config, ranks: int) -> dict[str, float]:
     """Return the bytes that each item takes on one GPU, with the sums among them."""
-    with torch.device("meta"):  # the tensors get shapes, but no memory
-        model = AutoModelForCausalLM.from_config(config)
+    model, dtype_bytes = workload.model, workload.dtype.itemsize
     parameters = model.num_parameters()
     shard = _FLOAT32 * parameters / ranks  # one rank's slice of one float32 copy of the model
     has_critic = cfg.advantage == "ppo"
@@ -140,38 +320,62 @@ def _memory_plan(
         "frozen model for the KL term": shard if cfg.kl_coef else 0,
     }
     trained = shard
-    layers_in_use = _layers_in_use(model, dtype.itemsize, ranks)
+    layers_in_use = _layers_in_use(model, dtype_bytes, ranks)
     if cfg.lora_rank:
         trained = _FLOAT32 * _adapter_parameters(model, cfg.lora_rank)
         always = {
-            "frozen weights": dtype.itemsize * parameters,
+            "frozen weights": dtype_bytes * parameters,
             "adapter, with its optimizer": 3 * trained,
         }
         layers_in_use = layers_in_use if has_critic else 0  # frozen weights need no cast
     if has_critic:
         always["critic, with its optimizer"] = 3 * shard
-    activations = _activations(config, cfg, dtype.itemsize, longest_row)
+
+    sampling = _sampler_items(workload, cfg, ranks)
+    if workload.sampler != "vllm":  # vLLM gives all its memory back while the model trains
+        always["sampler's weights"] = sampling.pop("sampler's weights")
+
+    kept_examples = [length for length in workload.example_lengths if length <= cfg.sft_max_tokens]
+    longest_episode = workload.longest_prompt + cfg.max_response_tokens
+    longest_row = max(longest_episode, cfg.micro_batch_tokens, *kept_examples)
+    activations = _activations(model.config, cfg, dtype_bytes, longest_row)
+    logits = _LOGIT_BYTES * LOGITS_CHUNK * model.config.vocab_size
     training = {
         "gradients": trained + shard if has_critic else trained,
         "layers in use": layers_in_use,
         f"activations, {longest_row} tokens": activations,
-        f"logits, {LOGITS_CHUNK} tokens at a time": 16 * LOGITS_CHUNK * config.vocab_size,
+        f"logits, {LOGITS_CHUNK} tokens at a time": logits,
     }
-    episode_cache = cache_bytes_per_token(config, dtype) * longest_episode
-    sampling = {f"KV cache, {longest_episode} tokens": episode_cache}
-    sampler_weights = {"sampler's weights": dtype.itemsize * parameters}
-    if sampler == "vllm":  # it gives its memory back while the model trains
-        sampling = sampler_weights | sampling
-    else:
-        always |= sampler_weights
-    full_cache = episode_cache * cfg.sampler_batch
     return {
         **always,
         **training,
-        "= while training": sum(always.values()) + sum(training.values()),
+        _TRAINING: sum(always.values()) + sum(training.values()),
         **sampling,
-        "= while sampling, at least": sum(always.values()) + sum(sampling.values()),
-        f"(KV cache for {cfg.sampler_batch} such episodes at once)": full_cache,
+        _SAMPLING: sum(always.values()) + sum(sampling.values()),
+    }
+
+
+def _sampler_items(workload: _Workload, cfg: Config, ranks: int) -> dict[str, float]:
+    """Return the bytes that the sampler needs while it samples."""
+    config = workload.model.config
+    token_bytes = cache_bytes_per_token(config, workload.dtype)
+    weights = workload.dtype.itemsize * workload.model.num_parameters()
+    if workload.sampler == "vllm":  # it makes episodes wait if its cache is full
+        longest_episode = workload.longest_prompt + cfg.max_response_tokens
+        return {
+            "sampler's weights": weights,
+            f"KV cache, one episode of {longest_episode} tokens": token_bytes * longest_episode,
+            "sampler's work space": _VLLM_WORK_SPACE,
+        }
+
+    at_once = cfg.sampler_batch
+    if not (cfg.eval_problems or cfg.hold_out or cfg.filter_k):  # only RL's steps are sampled
+        at_once = min(at_once, math.ceil(cfg.problems_per_step / ranks) * cfg.group_size)
+    tokens = workload.mean_prompt + cfg.max_response_tokens
+    return {
+        "sampler's weights": weights,
+        f"KV cache, a batch of episodes of {tokens} tokens": token_bytes * tokens * at_once,
+        "sampler's logits": _LOGIT_BYTES * at_once * config.vocab_size,
     }
 
 

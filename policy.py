@@ -16,6 +16,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,29 @@ class Scorer(nn.Module):
         return chosen, entropy
 
 
+@dataclass
+class _LossScale:
+    """What the loss is multiplied by in float16, whose numbers reach only from 6e-8 to 65,504.
+
+    Unscaled, small gradients would round to 0 on their way back. Scaled too far, large ones
+    overflow. So the factor falls after an overflow, and rises again after a long time without one.
+    An overflow wastes an update's episodes, so the factor starts low and falls fast.
+    """
+
+    factor: float = 2.0**12
+    clean_updates: int = 0  # since the factor last changed
+
+    def after_overflow(self) -> None:
+        self.factor = max(self.factor / 4, 1.0)
+        self.clean_updates = 0
+
+    def after_clean_update(self) -> None:
+        self.clean_updates += 1
+        if self.clean_updates == 200:
+            self.factor = min(self.factor * 2, 2.0**16)
+            self.clean_updates = 0
+
+
 class Policy:
     """A transformers model with its optimizer, sharded over the ranks.
 
@@ -120,6 +144,7 @@ class Policy:
         self._is_stepping = False
         self.skipped_updates = 0  # those whose gradient was not finite
         self._skips_in_a_row = 0
+        self._loss_scale = _LossScale() if dtype == torch.float16 else None
         self._scorer = self.scorer_type(self.model)
         self._max_tokens = packing_limit(self.model.config)
         self._dtype = dtype
@@ -191,13 +216,20 @@ class Policy:
 
     def backward(self, loss: Tensor) -> None:
         """Add this loss's gradient to what has built up."""
+        if self._loss_scale:
+            loss = loss * self._loss_scale.factor
         (loss * RANKS).backward()  # we want the sum over the ranks, and FSDP takes their mean
 
     def step(self, lr: float, max_grad_norm: float) -> float:
         """Apply the gradient that has built up, and return its norm before clipping.
 
-        A gradient that is not finite is dropped. The third in a row raises a `TrainingError`.
+        A gradient that is not finite is dropped. The third in a row raises a `TrainingError`; in
+        float16, they count only once the loss scale can fall no further.
         """
+        if self._loss_scale:  # the gradients are float32, so nothing is lost here
+            for weight in self._trained().values():
+                if weight.grad is not None:
+                    weight.grad /= self._loss_scale.factor
         norm = float(_whole(nn.utils.clip_grad_norm_(self.model.parameters(), max_grad_norm)))
         if not math.isfinite(norm):  # the norm is of all slices, so the ranks agree
             self._skip_update(norm)
@@ -209,6 +241,8 @@ class Policy:
         self._optimizer.step()
         self._is_stepping = False
         self._optimizer.zero_grad()
+        if self._loss_scale:
+            self._loss_scale.after_clean_update()
         return norm
 
     def is_sound(self) -> bool:
@@ -220,6 +254,13 @@ class Policy:
         """Drop the gradient, and leave the weights and AdamW's state as they are."""
         self._optimizer.zero_grad()
         self.skipped_updates += 1
+        if self._loss_scale and self._loss_scale.factor > 1:
+            self._loss_scale.after_overflow()
+            print(
+                f"note: the {self._name}'s gradient overflowed float16, so this update is skipped, "
+                f"and the loss scale falls to {self._loss_scale.factor:.0f}."
+            )
+            return
         self._skips_in_a_row += 1
         print(f"warning: the {self._name}'s gradient norm is {norm}, so this update is skipped.")
         if self._skips_in_a_row >= _MAX_SKIPS:
@@ -247,6 +288,10 @@ class Policy:
             for key, tensor in adam.items():
                 tensors[f"{name}/{key}"] = tensor
         return tensors
+
+    def loss_scale_state(self) -> dict[str, float]:
+        """Return the loss scale's numbers, to save or to update. Only float16 has any."""
+        return vars(self._loss_scale) if self._loss_scale else {}
 
     def save(
         self,

@@ -79,10 +79,9 @@ def compute_dtype(name: str) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
     if best_device() == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if is_native else torch.float16  # as on a T4 or a V100
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
 def own_cores() -> int:

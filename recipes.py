@@ -28,6 +28,8 @@ import tyro
 
 _SAMPLES = Path(__file__).resolve().parent / "samples"
 
+_Size = Literal["gpu", "demo", "smoke"]
+
 
 def _added(default: Any) -> Any:
     """Make a field keyword-only, so that it moves no positional argument of an earlier release."""
@@ -45,8 +47,9 @@ class Config:
     recipe: str = "demo"
     """The settings to start from: demo, smoke, grpo-tcr, demyagent-4b, grpo-t, grpo-scr,
     zerotir-reinforce, zerotir-ppo or zerorl."""
-    size: Literal["demo", "smoke"] | None = None
-    """Keep the recipe's algorithm, but take model, data, budgets and rates from this one."""
+    size: _Size | None = None
+    """Keep the recipe's algorithm, but take a smaller model, with its data, budgets and rates: for
+    one GPU of 16 GB, for a laptop, or for a minute's test."""
     out: str | None = None
     """The run folder. By default, a new one under runs/. An unfinished run in it is resumed."""
     seed: int = 0
@@ -55,12 +58,15 @@ class Config:
     """Make episodes wait for each other at each turn. Slower; with the transformers sampler, a
     run on a CPU then repeats bit for bit."""
     dry_run: bool = False
-    """Check the data and settings, show a prompt and the memory plan, and train nothing."""
+    """Check the data and settings, show a prompt, the cost and the memory plan; train nothing."""
+    card_gb: float | None = _added(None)
+    """--dry-run says whether the run fits on a GPU of this many GB. By default, on this one."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face model: a Hub id or a folder."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Compute precision; auto is bfloat16 where the hardware has it. Weights train in float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Compute precision; auto is bfloat16 where the hardware has it, and else float16 on a GPU
+    and float32 on a CPU. Weights train in float32."""
     trajectories: str | None = str(_SAMPLES / "trajectories.jsonl")
     """The SFT data. None skips SFT."""
     problems: str = str(_SAMPLES / "train.jsonl")
@@ -176,7 +182,8 @@ class Config:
     """Gradient clipping, in both stages."""
     lora_rank: int | None = _added(None)
     """Freeze the model, and train a LoRA adapter of this rank, such as 16: far less memory. It
-    makes the recipe's --lr and --sft-lr ten times as high, unless you give them."""
+    makes the recipe's --lr and --sft-lr ten times as high, unless you give them. --size gpu has
+    it on, and None turns it off."""
     micro_batch_tokens: int = 640
     """Tokens per forward pass. Changes memory and speed, not the gradient."""
     gradient_checkpointing: bool = False
@@ -268,6 +275,10 @@ class Config:
             self.dual_clip is None or self.dual_clip > 1, "--dual-clip must be above 1, or None."
         )
         _require(self.filter_k != 1, "one try is always or never right. Pass --filter-k 2 or more.")
+        _require(
+            self.card_gb is None or self.dry_run,
+            "--card-gb names a card for a dry run, and limits nothing. Add --dry-run.",
+        )
         _require(self.sampler_memory < 1, "--sampler-memory is a share. Pass less than 1.")
         _require(
             self.max_importance_weight >= 1,
@@ -450,7 +461,28 @@ RECIPES = {
     "zerorl": replace(_ZEROTIR, recipe="zerorl", tool=False),
 }
 
-_SIZES = ("demo", "smoke")
+# For one card of 16 GB. Qwen2.5 has no thinking mode, so a short budget is enough for GSM8K. The
+# demo's trajectories teach it the form of a call.
+_ONE_GPU = Config(
+    model="Qwen/Qwen2.5-1.5B-Instruct",
+    problems="openai/gsm8k:main:train",
+    eval_problems=("openai/gsm8k:main:test",),
+    max_prompt_tokens=384,
+    max_response_tokens=384,
+    overlong_buffer=96,
+    sampler_batch=128,
+    sampler_memory=0.4,
+    sft_lr=2e-4,  # both rates are LoRA's
+    lr=3e-5,
+    steps=100,
+    problems_per_step=16,
+    critic_lr=1e-5,
+    critic_warmup=5,
+    lora_rank=16,
+    micro_batch_tokens=2048,
+    gradient_checkpointing=True,
+)
+_SIZES = {"gpu": _ONE_GPU, "demo": RECIPES["demo"], "smoke": RECIPES["smoke"]}
 
 # What --size keeps of a recipe.
 _ALGORITHM = (
@@ -480,11 +512,23 @@ _SMALL_BASE: dict[str, Any] = {
     "max_refills": 1,
 }
 
+# The same for --size gpu. PPO's critic trains whole, which on 16 GB leaves room for 0.5B weights.
+_ONE_GPU_BASE: dict[str, Any] = {
+    "model": "Qwen/Qwen2.5-0.5B",
+    "trajectories": None,
+    "system_prompt": _SMALL_BASE["system_prompt"],
+    "no_tool_prompt": _SMALL_BASE["no_tool_prompt"],
+    "plain_dialogue": True,
+    "max_calls": 2,
+    "updates_per_step": 1,
+    "max_refills": 1,
+}
+
 # What a resumed run may change: these decide how the work is done and reported, not what it is.
 _FREE_ON_RESUME = (
     "recipe size out dry_run sampler sampler_batch sampler_memory micro_batch_tokens trackers "
     "gradient_checkpointing eval_every keep_every save_every collective_timeout max_refills "
-    "max_empty_steps reward_timeout accept_edits base_eval_limit compile"
+    "max_empty_steps reward_timeout accept_edits base_eval_limit compile card_gb"
 ).split()
 
 # Recipes once gave these values, and now give others. A run that began with one of them keeps it.
@@ -506,9 +550,7 @@ _SHAPES_BASE_SCORE = set(
 )
 
 
-def get_recipe(
-    name: str = "demo", size: Literal["demo", "smoke"] | None = None, **settings: Any
-) -> Config:
+def get_recipe(name: str = "demo", size: _Size | None = None, **settings: Any) -> Config:
     """Return the `Config` that `--recipe NAME --size SIZE` gives, with `settings` as its flags.
 
         get_recipe("demyagent-4b", size="demo", steps=4, eval_problems=Path("test.jsonl"))
@@ -520,7 +562,7 @@ def get_recipe(
         raise ValueError(f"unknown recipe {name!r}. Choose from: {', '.join(RECIPES)}.")
     recipe = RECIPES[name]
     if size is not None:
-        if size not in _SIZES:
+        if not isinstance(size, str) or size not in _SIZES:
             raise ValueError(f"unknown size {size!r}. Choose from: {', '.join(_SIZES)}, or None.")
         recipe = _scaled_down(recipe, size)
     if "tools" in settings:
@@ -549,10 +591,12 @@ def _implied(
         implied["hold_out"] = True
     if has_tools:
         implied["call_format"] = "hermes"
-    if has_lora:  # an adapter learns as fast as the whole model at about ten times the rate
-        implied["lr"] = round(10 * recipe.lr, 12)
-        implied["sft_lr"] = round(10 * recipe.sft_lr, 12)
-    if recipe.recipe == "demo":
+    if "lora_rank" in given and has_lora != bool(recipe.lora_rank):
+        # An adapter learns as fast as the whole model at about ten times the rate.
+        factor = 10 if has_lora else 0.1
+        implied["lr"] = round(factor * recipe.lr, 12)
+        implied["sft_lr"] = round(factor * recipe.sft_lr, 12)
+    if recipe.recipe == "demo" and recipe.size != "gpu":
         is_unchanged = _SHAPES_BASE_SCORE.isdisjoint(given)
         implied["base_eval_limit"] = _DEMO_BASE_PROBLEMS if is_unchanged else None
     return implied
@@ -565,10 +609,13 @@ def is_sample(source: str) -> bool:
 
 def _scaled_down(recipe: Config, size: str) -> Config:
     """Return the algorithm of `recipe` with the model, data, budgets and rates of `size`."""
-    small = RECIPES[size]
+    small = _SIZES[size]
     changes = {name: getattr(recipe, name) for name in _ALGORITHM}
     changes["size"] = size
-    if recipe.plain_dialogue:  # it starts from a base model
+    starts_from_base_model = recipe.plain_dialogue
+    if starts_from_base_model and size == "gpu":
+        changes.update(_ONE_GPU_BASE)
+    elif starts_from_base_model:
         changes.update(_SMALL_BASE)
         changes["steps"] = min(8, small.steps)  # it has learnt these problems after 8 steps
     if recipe.overlong_buffer == 0:  # the buffer's length is a budget; having none is a choice

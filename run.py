@@ -345,7 +345,8 @@ class Pipeline:
         return self._cfg.model
 
     def _dry_run(self) -> None:
-        dry_run(self._cfg, self._chat, self._problems, self._held_out, self.sft_examples)
+        sizes = [len(problems) for problems in self.eval_sets.values()]
+        dry_run(self._cfg, self._chat, self._problems, self._held_out, self.sft_examples, sizes)
 
     def _start(self) -> None:
         """Load the sampler and the policy, and create the run folder or take it up again."""

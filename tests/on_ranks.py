@@ -62,8 +62,20 @@ def update(model):
     grad = torch.cat([_whole(weight.grad).flatten() for weight in policy.model.parameters()])
     policy.step(1e-4, 1.0)
     bfloat16 = {"grad": grad, "dtypes": {str(t.dtype) for t in policy.state().values()}}
+
+    # Only the first row overflows, and so on two ranks only one of them meets it.
+    policy = Policy(model, torch.float16, 0, True)
+    norms = []
+    for advantages in ([1e6, 1.0], [1.0, 1.0]):
+        pairs = zip(rows, advantages, strict=True)
+        changed = [row | {"advantages": [one] * len(row["mask"])} for row, one in pairs]
+        backward(policy, None, changed, cfg)
+        norms.append(policy.step(1e-4, 1.0))
+    float16 = {"norms": norms, "scales": gather(policy.loss_scale_state()["factor"])}
+
     if RANK == 0:
-        torch.save({"updates": results, "held": held, "bfloat16": bfloat16}, f"update-{RANKS}.pt")
+        saved = {"updates": results, "held": held, "bfloat16": bfloat16, "float16": float16}
+        torch.save(saved, f"update-{RANKS}.pt")
 
 
 def compiled(model):

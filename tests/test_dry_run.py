@@ -1,26 +1,51 @@
-from functools import partial
+import re
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import save_tiny_model, write_jsonl
+from helpers import read_jsonl, save_tiny_model, trajectory, write_jsonl
 from transformers import AutoConfig
 
-from dry_run import _activations, _check_imports, _memory_plan, _planned_dtype
-from policy import LoraPolicy, Policy, pack
-from recipes import RECIPES, Config
-
-QWEN3_4B = AutoConfig.for_model(
-    "qwen3",
-    hidden_size=2560,
-    intermediate_size=9728,
-    num_hidden_layers=36,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    head_dim=128,
-    vocab_size=151936,
-    tie_word_embeddings=True,
+from dry_run import (
+    _activations,
+    _check_imports,
+    _memory_plan,
+    _peak,
+    _planned_dtype,
+    _print_verdict,
+    _without_weights,
+    _Workload,
 )
+from policy import LoraPolicy, Policy, pack
+from recipes import RECIPES, Config, get_recipe, parse_config
+
+SHAPE_NAMES = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
+SHAPE_NAMES += " num_key_value_heads head_dim"
+SHAPES = {  # from each model's published config
+    "Qwen/Qwen3-4B-Instruct-2507": ("qwen3", 2560, 9728, 36, 32, 8, 128),
+    "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", 1536, 8960, 28, 12, 2, 128),
+    "Qwen/Qwen2.5-0.5B": ("qwen2", 896, 4864, 24, 14, 2, 64),
+}
+PAPERS = [name for name in RECIPES if name != "smoke"]
+T4 = 15 * 2**30
+
+
+@cache
+def empty_model(name):
+    kind, *numbers = SHAPES[name]
+    shape = dict(zip(SHAPE_NAMES.split(), numbers, strict=True))
+    config = AutoConfig.for_model(kind, vocab_size=151936, tie_word_embeddings=True, **shape)
+    return _without_weights(config)
+
+
+def workload(cfg, sampler, example_lengths=()):
+    """Every prompt is as long as the recipe allows."""
+    prompt = cfg.max_prompt_tokens
+    return _Workload(
+        empty_model(cfg.model), torch.float16, sampler, prompt, prompt, example_lengths
+    )
 
 
 def test_a_dry_run_needs_no_weights_and_writes_nothing(run, tmp_path, capsys):
@@ -38,22 +63,105 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(run, tmp_path, capsys):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "p.jsonl"]
 
 
+def test_the_cost_is_what_the_run_then_samples(run, tiny_model, tmp_path, capsys):
+    def problems(letters):
+        rows = [{"question": f"{letter}?", "answer": 1} for letter in letters]
+        return write_jsonl(tmp_path / f"{letters}.jsonl", rows)
+
+    solved = write_jsonl(tmp_path / "sft.jsonl", [vars(trajectory())] * 5)
+    flags = ["--recipe", "smoke", "--model", tiny_model, "--trajectories", solved]
+    flags += ["--problems", problems("ABC"), "--eval-problems", problems("DEFG"), problems("HI")]
+    flags += "--eval-limit 3 --base-eval-limit 1 --eval-k 2 --eval-every 2 --steps 3".split()
+    flags += "--max-response-tokens 4 --overlong-buffer 0 --sampler transformers".split()
+    run("train.py", *flags, "--dry-run")
+    printed = capsys.readouterr().out
+    run("train.py", *flags, "--out", "run")
+    episodes = sum(len(read_jsonl(file)) for file in (tmp_path / "run" / "episodes").iterdir())
+    assert re.search(rf"= in all +{episodes} +{4 * episodes}\n", printed)
+    assert "SFT trains on about 5 trajectories" in printed
+    assert "on 5 trajectories" in capsys.readouterr().out
+
+
 def test_the_plan_for_qwen3_4b():
-    plan = _memory_plan(QWEN3_4B, RECIPES["demyagent-4b"], torch.bfloat16, 23040, 23040, ranks=8)
+    cfg = RECIPES["demyagent-4b"]
+    plan = _memory_plan(workload(cfg, "vllm"), cfg, ranks=8)
     assert plan["weights, float32"] == plan["optimizer"] / 2 == 4 * 4_022_468_096 / 8
-    assert plan["KV cache, 23040 tokens"] == 23040 * 36 * 2 * 8 * 128 * 2
+    assert plan["KV cache, one episode of 23040 tokens"] == 23040 * 36 * 2 * 8 * 128 * 2
 
 
 def test_only_the_built_in_sampler_keeps_its_weights_while_training():
-    settings = (QWEN3_4B, RECIPES["demyagent-4b"], torch.bfloat16, 23040, 23040, 8)
-    vllm, built_in = (_memory_plan(*settings, sampler) for sampler in ("vllm", "transformers"))
+    cfg = RECIPES["demyagent-4b"]
+    vllm, built_in = (_memory_plan(workload(cfg, one), cfg, 8) for one in ("vllm", "transformers"))
     assert built_in["= while training"] - vllm["= while training"] == 2 * 4_022_468_096
-    assert built_in["= while sampling, at least"] == vllm["= while sampling, at least"]
+
+
+def verdict(capsys, flags, sampler):
+    cfg = parse_config([*flags, "--dry-run"])
+    _print_verdict(workload(cfg, sampler, [300, 900, 30000]), cfg)
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("sampler", ["vllm", "transformers"])
+@pytest.mark.parametrize("recipe", PAPERS)
+def test_every_recipe_fits_on_a_t4_at_size_gpu(capsys, recipe, sampler):
+    cfg = get_recipe(recipe, "gpu")
+    assert _peak(workload(cfg, sampler, [cfg.sft_max_tokens]), cfg, 1, T4) < 0.9 * T4
+    flags = ["--recipe", recipe, "--size", "gpu", "--card-gb", "16"]
+    assert "On 1 GPU it fits" in verdict(capsys, flags, sampler)
+
+
+@pytest.mark.parametrize("sampler", ["vllm", "transformers"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--recipe demyagent-4b --card-gb 24",
+        "--recipe grpo-t --card-gb 40",
+        "--size gpu --card-gb 10",
+        "--size gpu --lora-rank None --card-gb 24",
+        "--size gpu --no-gradient-checkpointing --micro-batch-tokens 8192 --card-gb 16",
+    ],
+)
+def test_the_flags_of_a_verdict_make_the_run_fit_and_each_is_needed(capsys, line, sampler):
+    printed = verdict(capsys, line.split(), sampler)
+    advice = re.search(r"On 1 GPU it does not fit. With these flags.*\n +(.*)", printed)[1]
+    assert "On 1 GPU it fits" in verdict(capsys, [*line.split(), *advice.split()], sampler)
+    flags = re.findall(r"--\S+(?: [\d.]+)?", advice)
+    for flag in flags:
+        if not flag.startswith("--overlong-buffer"):  # it only follows the budget
+            others = " ".join(other for other in flags if other != flag)
+            assert "On 1 GPU it fits" not in verdict(capsys, f"{line} {others}".split(), sampler)
+
+
+def test_a_verdict_prefers_flags_that_leave_the_learning_alone(capsys):
+    line = "--size gpu --no-gradient-checkpointing --micro-batch-tokens 8192 --card-gb 16"
+    assert verdict(capsys, line.split(), "vllm").endswith("    --gradient-checkpointing\n")
+
+
+def test_too_small_a_share_for_vllm_does_not_fit_either(capsys):
+    printed = verdict(capsys, "--size gpu --sampler-memory 0.1 --card-gb 16".split(), "vllm")
+    assert printed.endswith("    --sampler-memory 0.65\n")
+
+
+def test_a_verdict_for_one_card_and_for_eight(capsys):
+    printed = verdict(capsys, "--recipe demyagent-4b --card-gb 80".split(), "vllm")
+    assert "On 1 GPU it does not fit" in printed and "On 8 GPUs it fits" in printed
+    assert "smaller --model" in verdict(capsys, "--recipe grpo-t --card-gb 4".split(), "vllm")
+
+
+def test_the_verdict_is_for_this_card_unless_another_is_named(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "name a card" in verdict(capsys, ["--size", "gpu"], "vllm")
+    card = SimpleNamespace(name="Tesla T4", total_memory=T4)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
+    assert "Tesla T4, where tensors may take 13.5 GiB" in verdict(capsys, ["--size", "gpu"], "vllm")
+    with pytest.raises(ValueError, match="Add --dry-run"):
+        parse_config(["--card-gb", "16"])
 
 
 @pytest.mark.parametrize(
     "has_gpu, has_bfloat16, expected",
-    [(True, True, torch.bfloat16), (True, False, torch.float32), (False, False, torch.bfloat16)],
+    [(True, True, torch.bfloat16), (True, False, torch.float16), (False, False, torch.bfloat16)],
 )
 def test_the_card_says_what_auto_means(monkeypatch, capsys, has_gpu, has_bfloat16, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)

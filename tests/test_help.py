@@ -44,7 +44,7 @@ def test_help_explains_a_flag_and_gives_the_default_of_the_recipe(capsys):
     assert "10% warm-up" in words_in(sections["SFT"])
 
 
-@pytest.mark.parametrize("size", [None, "demo", "smoke"])
+@pytest.mark.parametrize("size", [None, "gpu", "demo", "smoke"])
 def test_a_recipe_is_what_the_command_line_gives(size):
     for name in RECIPES:
         flags = ["--recipe", name, "--size", str(size), "--seed", "3"]

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from checkpoint import Checkpoint
-from dry_run import _memory_plan
+from dry_run import _memory_plan, _without_weights, _Workload
 from packing import pack_whole
 from policy import LoraPolicy, Policy
 from ranks import TrainingError
@@ -30,7 +30,7 @@ from train import train_rl
 from update import load_models
 
 TOKENS = list(range(30, 50))
-DTYPES = [torch.float32, torch.bfloat16]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def scores(policy):
@@ -130,6 +130,13 @@ def test_the_rates_rise_tenfold_unless_they_are_given():
     assert rates(get_recipe(lora_rank=8, sft_lr=1e-5)) == (1e-5, 2e-4)
 
 
+def test_size_gpu_has_the_rates_of_lora_until_it_is_turned_off():
+    for rank, expected in [(16, (2e-4, 3e-5)), (64, (2e-4, 3e-5)), (None, (2e-5, 3e-6))]:
+        cfg = parse_config(["--size", "gpu", "--lora-rank", str(rank)])
+        assert cfg == get_recipe(size="gpu", lora_rank=rank)
+        assert (cfg.sft_lr, cfg.lr) == expected
+
+
 def test_a_plain_policy_is_refused_the_rates_of_lora(tiny_model, tmp_path):
     policy, log = Policy(tiny_model, torch.float32), RunLog(str(tmp_path / "run"), "")
     with pytest.raises(ValueError, match="pass a LoraPolicy"):
@@ -140,7 +147,8 @@ def test_a_plain_policy_is_refused_the_rates_of_lora(tiny_model, tmp_path):
 def test_the_memory_plan_counts_the_tensors_that_there_are(tiny_model, dtype):
     policy = LoraPolicy(tiny_model, dtype, lora_rank=4)
     cfg = Config(lora_rank=4, kl_coef=0.1)
-    plan = _memory_plan(policy.model.config, cfg, dtype, 100, 100, ranks=1)
+    workload = _Workload(_without_weights(policy.model.config), dtype, "vllm", 100, 100)
+    plan = _memory_plan(workload, cfg, ranks=1)
     trained = [tensor for tensor in policy.state().values() if tensor.dim() > 0]
     assert plan["adapter, with its optimizer"] == sum(tensor.nbytes for tensor in trained)
     assert plan["frozen weights"] == sum(weight.nbytes for _, weight in policy.weights())

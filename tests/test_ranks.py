@@ -1,5 +1,6 @@
 """Two real ranks, sharded by the real FSDP, against one."""
 
+import math
 import os
 import socket
 import subprocess
@@ -40,6 +41,12 @@ def test_bfloat16_compute_keeps_float32_state(runs):
     one, two = (run["bfloat16"] for run in runs[1:])
     assert two["dtypes"] == {"torch.float32"}
     assert 0 < (two["grad"] - one["grad"]).norm() / one["grad"].norm() < 0.1
+
+
+def test_an_overflow_of_float16_on_one_rank_lowers_the_scale_on_all(runs):
+    one, two = (run["float16"] for run in runs[1:])
+    assert not math.isfinite(two["norms"][0]) and two["scales"] == [1024, 1024]
+    assert two["norms"][1] == pytest.approx(one["norms"][1], rel=0.02)
 
 
 def test_the_export_of_two_ranks_is_a_plain_model(runs):

@@ -108,6 +108,24 @@ def test_scaling_metrics_and_evaluating_the_export(run, flags, tmp_path):
     assert (config["plain_dialogue"], config["budget_notice"]) == (True, "No calls are left.")
 
 
+@pytest.mark.parametrize("recipe", ["demyagent-4b", "zerotir-ppo"])
+def test_size_gpu_runs_in_float16(run, flags, tmp_path, recipe):
+    less = "--size gpu --dtype float16 --steps 2 --problems-per-step 2 --critic-warmup 1"
+    less += " --max-response-tokens 64 --overlong-buffer 0 --lr 1e-4 --out run"
+    run("train.py", "--recipe", recipe, *flags, *less.split())
+    last = read_jsonl(tmp_path / "run" / "metrics.jsonl")[-1]
+    assert last["grad_norm"] > 0 and 0 < last["logprob_gap"] < 0.01
+
+
+def test_size_gpu_keeps_the_algorithm_and_scores_the_whole_test_set():
+    for name in ["demo", *PAPERS]:
+        paper, cfg = RECIPES[name], get_recipe(name, "gpu")
+        assert (cfg.clip_high, cfg.advantage) == (paper.clip_high, paper.advantage)
+        assert cfg.model.startswith("Qwen/") and cfg.eval_problems == ("openai/gsm8k:main:test",)
+        assert cfg.model.endswith("Instruct") == bool(cfg.trajectories) != paper.plain_dialogue
+        assert cfg.base_eval_limit is None and cfg.eval_limit is None
+
+
 def test_a_smaller_size_adds_no_overlong_penalty_to_a_recipe_that_has_none():
     assert get_recipe("grpo-t", size="demo").overlong_buffer == 0
     assert get_recipe("grpo-tcr", size="demo").overlong_buffer == Config().overlong_buffer

@@ -1,0 +1,82 @@
+"""--dtype float16: the loss is scaled, so that small gradients survive."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+from checkpoint import Checkpoint
+from packing import pack_whole
+from policy import LoraPolicy, Policy
+from ppo import Critic
+from ranks import TrainingError
+
+
+def take_step(policy, weight=1.0):
+    logprobs, _ = policy.score(pack_whole([list(range(20, 40))]))
+    policy.backward(weight * logprobs.mean())
+    return policy.step(lr=1e-3, max_grad_norm=1.0)
+
+
+def factor(policy):
+    return policy.loss_scale_state()["factor"]
+
+
+@pytest.mark.parametrize("kind", [Policy, partial(LoraPolicy, lora_rank=4)], ids=["full", "lora"])
+def test_a_small_gradient_survives_only_with_the_scale(tiny_model, kind):
+    exact = take_step(kind(tiny_model, torch.float32), 1e-7)
+    assert take_step(kind(tiny_model, torch.float16), 1e-7) == pytest.approx(exact, rel=0.02, abs=0)
+    unscaled = kind(tiny_model, torch.float16)
+    unscaled.loss_scale_state()["factor"] = 1.0
+    assert take_step(unscaled, 1e-7) < exact / 2
+
+
+def test_overflows_lower_the_scale_and_leave_the_weights_alone(tiny_model):
+    policy, untouched = (Policy(tiny_model, torch.float16, weight_decay=0.1) for _ in range(2))
+    exact = take_step(Policy(tiny_model, torch.float32), 1e4)
+    while not math.isfinite(norm := take_step(policy, 1e4)):
+        torch.testing.assert_close(policy.state(), untouched.state(), atol=0, rtol=0)
+    assert policy.skipped_updates >= 3  # in another dtype, so many would end the run
+    assert factor(policy) == 4096 / 4**policy.skipped_updates
+    assert norm == pytest.approx(exact, rel=0.02)
+
+
+def test_a_gradient_that_no_scale_can_mend_ends_the_training(tiny_model):
+    policy = Policy(tiny_model, torch.float16)
+    with pytest.raises(TrainingError, match="--dtype float32"):
+        for _ in range(9):
+            take_step(policy, math.nan)
+    assert factor(policy) == 1 and policy.is_sound()
+
+
+def test_the_scale_rises_again(tiny_model):
+    policy = Policy(tiny_model, torch.float16)
+    take_step(policy, math.inf)
+    for _ in range(200):
+        assert factor(policy) == 1024
+        policy.step(lr=1e-3, max_grad_norm=1.0)
+    assert factor(policy) == 2048
+
+
+def test_a_checkpoint_keeps_each_models_scale(tiny_model, tmp_path):
+    saved, restored = ([kind(tiny_model, torch.float16) for kind in (Policy, Critic)] for _ in "ab")
+    take_step(saved[0])
+    take_step(saved[1], math.inf)
+    Checkpoint(tmp_path, "rl", *saved).save()
+    assert Checkpoint(tmp_path, "rl", *restored).notes == {}
+    assert [model.loss_scale_state() for model in restored] == [
+        {"factor": 4096, "clean_updates": 1},
+        {"factor": 1024, "clean_updates": 0},
+    ]
+
+
+@pytest.mark.parametrize(
+    "then, now", [(torch.float32, torch.float16), (torch.float16, torch.bfloat16)]
+)
+def test_a_run_resumes_where_auto_means_another_dtype(tiny_model, tmp_path, then, now):
+    saved, restored = Policy(tiny_model, then), Policy(tiny_model, now)
+    take_step(saved)
+    Checkpoint(tmp_path, "rl", saved).save()
+    Checkpoint(tmp_path, "rl", restored)
+    assert take_step(restored) == pytest.approx(take_step(saved), rel=0.05)
