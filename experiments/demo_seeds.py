@@ -13,12 +13,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from launch import ROOT, percent_with_interval
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
-
-from evaluate import interval  # noqa: E402
-from readers.stored import read_json_lines  # noqa: E402
+from readers.stored import read_json_lines
 
 
 def run(script: str, out: Path, last_file: str, *flags: object) -> Path:
@@ -53,22 +50,16 @@ def right_by_problem(folder: Path, seed: int, with_control: bool) -> dict[str, n
     return right
 
 
-def cell(scores: np.ndarray) -> str:
-    """Write the mean in percent, with its interval."""
-    low, high = interval(scores.tolist())
-    return f"{100 * scores.mean():.1f} ({100 * low:.1f} to {100 * high:.1f})"
-
-
 def print_by_seed(runs: list[dict[str, np.ndarray]], seeds: list[int]) -> None:
     titles = [f"seed {seed}" for seed in seeds]
     print("| |", " | ".join([*titles, "mean"]), "|")
     print("|---" * (len(runs) + 2) + "|")
     stages = max(runs, key=len)  # a seed with a control has the most
     for stage in stages:
-        cells = [cell(right[stage]) if stage in right else "" for right in runs]
+        cells = [percent_with_interval(right[stage]) if stage in right else "" for right in runs]
         mean = ""
         if all(stage in right for right in runs):
-            mean = cell(np.mean([right[stage] for right in runs], axis=0))
+            mean = percent_with_interval(np.mean([right[stage] for right in runs], axis=0))
         print(f"| {stage} |", " | ".join([*cells, mean]), "|")
 
 

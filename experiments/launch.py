@@ -1,4 +1,4 @@
-"""What the papers' experiments share: start a script at some size, and draw runs' curves."""
+"""What the papers' experiments share: start a script at some size, and show the results."""
 
 import math
 import subprocess
@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+from evaluate import interval  # noqa: E402
 from readers.stored import read_json_lines  # noqa: E402
 from report import curve_value  # noqa: E402
 
@@ -31,6 +32,12 @@ def launch(script: str, size: str, *flags: object) -> None:
 
 def read_rows(file: Path) -> list[dict[str, Any]]:
     return read_json_lines(file)
+
+
+def percent_with_interval(scores: np.ndarray) -> str:
+    """Write the mean of a score for each problem, in percent, with its 95% interval."""
+    low, high = interval(scores.tolist())
+    return f"{100 * scores.mean():.1f} ({100 * low:.1f} to {100 * high:.1f})"
 
 
 def curves(folders: list[Path], metric: str) -> np.ndarray:

@@ -1,0 +1,275 @@
+"""DemyAgent's whole recipe on public word problems, scored on SVAMP.
+
+    python experiments/svamp.py NAME --train MAWPS ASDIV --test SVAMP [--out runs/svamp]
+
+    recipe    collect a teacher's trajectories, then SFT, the filter and RL
+    no-tool   the same, with a teacher and a student that may not run code
+    sft       real against stitched trajectories, with three seeds
+    clip      --clip-high 0.2 against 0.315, with three seeds
+
+Each prints a Markdown table. The same command resumes, and all four share what is in one --out.
+Other flags go to every run of the student. To choose settings, pass --dev and a new --name: the
+scores then come from a part of the training sets, and SVAMP stays unseen.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from launch import ROOT, curves, draw, launch, percent_with_interval, read_rows
+from scipy import stats
+
+from readers.stored import write_json_lines
+
+TEACHER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+STUDENT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the comparisons, which take many runs
+
+# All other settings are the demo's.
+EPISODE = ["--tool-timeout", 2, "--sampler", "transformers"]
+COLLECT = ["--temperature", 0.5]
+TRAIN = ["--micro-batch-tokens", 1280, "--save-every", 16]  # these two only save time
+SFT = ["--sft-max-steps", "None", *TRAIN]
+FILTER = ["--k", 4]
+RL = ["--problems-per-step", 8, "--updates-per-step", 4, "--clip-high", 0.315, *TRAIN]
+DEV_PROBLEMS = 100  # of each training set
+
+
+@dataclass(frozen=True)
+class Study:
+    """Makes each file or folder that it is asked for, unless an earlier call has made it."""
+
+    args: argparse.Namespace
+    flags: list[str]  # for every run of the student
+
+    def run(self, script: str, *flags: object, out: Path) -> None:
+        started = time.monotonic()
+        launch(script, "demo", *flags, "--out", out)
+        print(f"{out} took {(time.monotonic() - started) / 60:.1f} minutes", flush=True)
+
+    def curate(self, file: Path, *flags: object) -> Path:
+        if not file.exists():
+            self.run("curate.py", *flags, out=file)
+        return file
+
+    # The data, which all students share.
+
+    def dev(self) -> Path:
+        """Return the problems that settings are chosen on. Like SVAMP's, none is trained on."""
+        sources = [f"{source}={DEV_PROBLEMS}" for source in self.args.train]
+        flags = ["mix", *sources, "--eval-problems", self.args.test]
+        return self.curate(self.args.out / "dev.jsonl", *flags)
+
+    def train(self) -> Path:
+        """Return the other problems, shuffled, with no copy or rewording of a held-out one."""
+        flags = ["mix", *self.args.train, "--eval-problems", self.args.test, self.dev()]
+        return self.curate(self.args.out / "train.jsonl", *flags)
+
+    def taught(self, tool: bool) -> Path:
+        """Return the teacher's right solutions to the first problems."""
+        examples = "story_examples.jsonl" if tool else "story_examples_no_tool.jsonl"
+        flags = ["collect", "--model", self.args.teacher, "--examples", ROOT / "samples" / examples]
+        flags += ["--problems", self.train(), "--limit", self.args.lessons, *COLLECT, *EPISODE]
+        name = "taught.jsonl" if tool else "taught-no-tool.jsonl"
+        return self.curate(self.args.out / name, *flags, tool_flag(tool))
+
+    def candidates(self) -> Path:
+        """Return the problems for the filter: those that follow the teacher's."""
+        file = self.args.out / "candidates.jsonl"
+        write_json_lines(file, read_rows(self.train())[self.args.lessons :])
+        return file
+
+    def real_and_stitched(self) -> dict[str, Path]:
+        """Return two sets of trajectories, which one teacher wrote for the same problems."""
+        flags = ["stitch", "--trajectories", self.taught(tool=False)]
+        stitched = self.curate(self.args.out / "stitched.jsonl", *flags)
+        by_question = {}
+        for name, file in (("real", self.taught(tool=True)), ("stitched", stitched)):
+            by_question[name] = {row["messages"][0]["content"]: row for row in read_rows(file)}
+        shared = sorted(by_question["real"].keys() & by_question["stitched"].keys())
+        print(f"{len(shared)} problems have both a real and a stitched trajectory")
+
+        files = {}
+        for name, rows in by_question.items():
+            files[name] = self.args.out / f"{name}-shared.jsonl"
+            write_json_lines(files[name], [rows[question] for question in shared])
+        return files
+
+    # The student's stages. Those that train return the folder of the new model.
+
+    def folder(self, name: str) -> Path:
+        return self.args.out / (self.args.name or Path(self.args.student).name) / name
+
+    def sft(self, name: str, trajectories: Path, *more: object) -> Path:
+        folder = self.folder(name)
+        if not (folder / "sft").exists():
+            flags = ["--model", self.args.student, "--trajectories", trajectories, *SFT, *EPISODE]
+            flags += ["--eval-problems", self.args.test, *self.flags, *more]
+            self.run("sft.py", *flags, out=folder)
+            shutil.rmtree(folder / "checkpoint", ignore_errors=True)  # gigabytes, of no more use
+        return folder / "sft"
+
+    def rl(self, name: str, start: Path, *more: object) -> Path:
+        """Train on the problems that `start` solves in some of its tries, but not in all."""
+        flags = ["filter", "--model", start, "--problems", self.candidates(), *FILTER, *EPISODE]
+        flags += ["--limit", self.args.candidates, *self.flags]
+        filtered = self.curate(start.parent / "filtered.jsonl", *flags)
+
+        flags = ["--model", start, "--trajectories", "None", "--problems", filtered]
+        flags += ["--eval-problems", "None", "--steps", self.args.steps, *RL, *EPISODE]
+        flags += ["--lr", self.args.lr]
+        folder = self.folder(name)
+        has_ended = (folder / "model").exists()
+        if not has_ended or len(read_rows(folder / "metrics.jsonl")) != self.args.steps:
+            self.run("train.py", *flags, *self.flags, *more, out=folder)
+        return folder / "model"
+
+    def right(self, model: Path, temperature: int = 1, seed: int = 0) -> np.ndarray:
+        """Return 1 or 0 for each held-out problem, from one try at it."""
+        name, problems = ("dev", self.dev()) if self.args.dev else ("test", self.args.test)
+        folder = model.parent / f"{name}-temperature-{temperature}"
+        scores = folder / "eval.json"
+        if not scores.exists() or scores.stat().st_mtime < model.stat().st_mtime:
+            shutil.rmtree(folder, ignore_errors=True)  # cut short, or from before more --steps
+            flags = ["--model", model, "--problems", problems, "--eval-temperature", temperature]
+            self.run("evaluate.py", *flags, "--seed", seed, *EPISODE, *self.flags, out=folder)
+        episodes = read_rows(folder / "episodes" / "eval.jsonl")
+        return np.array([float(episode["correct"]) for episode in episodes])
+
+
+def tool_flag(tool: bool) -> str:
+    return "--tool" if tool else "--no-tool"
+
+
+def print_table(titles: list[str], rows: dict[str, list[str]]) -> None:
+    print(f"\n| | {' | '.join(titles)} |")
+    print("|---" * (len(titles) + 1) + "|")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def recipe(study: Study, tool: bool) -> None:
+    suffix = "" if tool else "-no-tool"
+    start = study.sft("sft" + suffix, study.taught(tool), tool_flag(tool))
+    study.right(start)  # a weak start should show before RL has taken its time
+    trained = study.rl("rl" + suffix, start, tool_flag(tool))
+    rows = {}
+    for title, temperature in (("temperature 1", 1), ("greedy", 0)):
+        before, after = study.right(start, temperature), study.right(trained, temperature)
+        rows[title] = [percent_with_interval(right) for right in (before, after, after - before)]
+    print_table(["SFT", "RL", "RL - SFT"], rows)
+
+
+def real_against_stitched(study: Study) -> None:
+    arms = {}
+    for name, trajectories in study.real_and_stitched().items():
+        seeds = study.args.seeds
+        arms[name] = [study.sft(f"{name}-{seed}", trajectories, "--seed", seed) for seed in seeds]
+    print_scores(study, arms)
+
+
+def clip(study: Study) -> None:
+    start = study.sft("sft", study.taught(tool=True))
+    arms: dict[str, list[Path]] = {"0.315": [], "0.2": []}
+    for seed in study.args.seeds:  # the two runs of a seed draw the same problems
+        for high, models in arms.items():
+            flags = ["--clip-high", high, "--seed", seed]
+            models.append(study.rl(f"clip-{high}-{seed}", start, *flags))
+    print_scores(study, arms)
+
+    runs = {high: [model.parent for model in models] for high, models in arms.items()}
+    print_late_entropy(runs, study.args.seeds)
+    titles = {"accuracy": "accuracy", "entropy": "entropy", "clip_fraction": "clip fraction"}
+    draw(runs, titles, study.folder("clip.png"))
+    print(f"\nThe picture is in {study.folder('clip.png')}")
+
+
+def with_difference(arms: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the two arms, and the first minus the second."""
+    first, second = arms
+    return arms | {f"{first} - {second}": arms[first] - arms[second]}
+
+
+def print_scores(study: Study, arms: dict[str, list[Path]]) -> None:
+    """Print the percent right for each seed, and the mean with its interval over problems."""
+    seeds = study.args.seeds
+    right = {}  # (seeds, problems) for each arm
+    for name, models in arms.items():
+        pairs = zip(models, seeds, strict=True)
+        right[name] = np.array([study.right(model, seed=seed) for model, seed in pairs])
+    rows = {}
+    for name, scores in with_difference(right).items():
+        by_seed = [f"{100 * mean:.1f}" for mean in scores.mean(axis=1)]
+        rows[name] = [*by_seed, percent_with_interval(scores.mean(axis=0))]
+    print_table([*(f"seed {seed}" for seed in seeds), "percent right"], rows)
+
+
+def print_late_entropy(runs: dict[str, list[Path]], seeds: list[int]) -> None:
+    """Print the entropy of the last quarter of the steps, with Student's interval over seeds."""
+    late = {}  # (seeds,) for each arm
+    for name, folders in runs.items():
+        entropies = curves(folders, "entropy")  # (seeds, steps)
+        late[name] = np.nanmean(entropies[:, 3 * entropies.shape[1] // 4 :], axis=1)
+    rows = {}
+    for name, values in with_difference(late).items():
+        mean = f"{values.mean():.3f}"
+        if len(values) > 1:
+            low, high = stats.ttest_1samp(values, 0).confidence_interval()
+            mean += f" ({low:.3f} to {high:.3f})"
+        rows[name] = [*(f"{value:.3f}" for value in values), mean]
+    print_table([*(f"seed {seed}" for seed in seeds), "late entropy"], rows)
+
+
+def check_same_study(args: argparse.Namespace, flags: list[str], study: Study) -> None:
+    """Refuse to reuse what other settings have made, since finished stages are not run again."""
+    data = {name: getattr(args, name) for name in ("train", "test", "teacher", "lessons")}
+    student = {"student": args.student, "candidates": args.candidates, "lr": args.lr}
+    student["flags"] = flags
+    for file, settings, remedy in (
+        (args.out / "study.json", data, "--out"),
+        (study.folder("study.json"), student, "--name"),
+    ):
+        if file.exists() and json.loads(file.read_text()) != settings:
+            sys.exit(f"error: {file} holds other settings. Pass those, or a new {remedy}.")
+        write_json_lines(file, [settings])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("experiment", choices=["recipe", "no-tool", "sft", "clip"])
+    parser.add_argument("--train", nargs="+", required=True, help="the files of MAWPS and ASDiv")
+    parser.add_argument("--test", required=True, help="the file of SVAMP")
+    parser.add_argument("--out", type=Path, default=Path("runs/svamp"))
+    parser.add_argument("--dev", action="store_true", help="score on OUT/dev.jsonl, not on --test")
+    parser.add_argument("--name", help="the student's folder in OUT; default: its model's name")
+    parser.add_argument("--teacher", default=TEACHER)
+    parser.add_argument("--student", help=f"default: {STUDENT}; for sft and clip, the 135M")
+    parser.add_argument("--lessons", type=int, default=400, help="problems for the teacher")
+    parser.add_argument("--candidates", type=int, default=360, help="problems for the filter")
+    parser.add_argument("--steps", type=int, default=40, help="of RL")
+    parser.add_argument("--lr", type=float, default=1e-5, help="of RL")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for sft and clip")
+    args, flags = parser.parse_known_args()
+    is_comparison = args.experiment in ("sft", "clip")
+    args.student = args.student or (SMALL_STUDENT if is_comparison else STUDENT)
+
+    study = Study(args, flags)
+    study.train()  # a wrong path shows here, before it is recorded
+    check_same_study(args, flags, study)
+    if args.experiment == "sft":
+        real_against_stitched(study)
+    elif args.experiment == "clip":
+        clip(study)
+    else:
+        recipe(study, tool=args.experiment == "recipe")
+
+
+if __name__ == "__main__":
+    main()
