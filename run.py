@@ -557,7 +557,7 @@ def _working(log: RunLog, cfg: Config) -> Iterator[None]:
     except RewardOutage:
         log.expect_edit(str(cfg.reward_function))
         raise
-    except (TrainingError, OSError) as error:
+    except (TrainingError, FloatingPointError, OSError) as error:
         if not _IS_COMMAND.get():
             raise
         sys.exit(f"error: {error} {_how_to_resume(log)}")

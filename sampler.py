@@ -15,6 +15,7 @@ prompt is computed once, and an episode that comes back from the tool finds its 
 That is right only for a model with plain attention, so the checks at the end refuse any other.
 """
 
+import math
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -75,6 +76,13 @@ class Completion:
     tokens: list[int]  # includes the stop id, or the whole token that completed a stop string
     logprobs: list[float]  # under the distribution that was sampled: after temperature and top-p
     finish: _Finish
+
+    def __post_init__(self) -> None:
+        if math.isnan(sum(self.logprobs)):
+            raise FloatingPointError(
+                "the model's logits are not numbers. In float16, its activations may have "
+                "overflowed: pass --dtype float32. Otherwise its weights are damaged."
+            )
 
 
 class Sampler(Protocol):
@@ -307,6 +315,7 @@ class _Draw:
         cumulative = probs.double().cumsum_(-1)
         total = cumulative[:, -1:]  # rounding keeps it from being exactly 1
         tokens = torch.searchsorted(cumulative, self._uniforms * total, right=True)  # (B, 1)
+        tokens.clamp_(max=probs.shape[1] - 1)  # NaN sorts past the end; `Completion` reports it
         if len(self._greedy_rows):
             tokens[self._greedy_rows] = probs[self._greedy_rows].argmax(-1, keepdim=True)
         logprobs = probs.gather(1, tokens).log()

@@ -5,12 +5,15 @@ from functools import partial
 
 import pytest
 import torch
+from helpers import drain, save_tiny_model
+from transformers import AutoModelForCausalLM
 
 from checkpoint import Checkpoint
 from packing import pack_whole
 from policy import LoraPolicy, Policy
 from ppo import Critic
-from ranks import TrainingError
+from ranks import TrainingError, best_device
+from sampler import Request, TransformersSampler
 
 
 def take_step(policy, weight=1.0):
@@ -80,3 +83,29 @@ def test_a_run_resumes_where_auto_means_another_dtype(tiny_model, tmp_path, then
     Checkpoint(tmp_path, "rl", saved).save()
     Checkpoint(tmp_path, "rl", restored)
     assert take_step(restored) == pytest.approx(take_step(saved), rel=0.05)
+
+
+def qwen_with(folder, value, *weight_names):
+    """Save a tiny Qwen2 in which these weights of the first layer are all `value`."""
+    model = AutoModelForCausalLM.from_pretrained(save_tiny_model(folder, "qwen2"))
+    for name in weight_names:
+        model.model.layers[0].get_parameter(name).data.fill_(value)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def test_attention_scores_may_pass_the_range_of_float16(tmp_path):
+    """Those of Qwen2's first layer do, because of its large biases."""
+    model = qwen_with(tmp_path, 300.0, "self_attn.q_proj.bias", "self_attn.k_proj.bias")
+    (done,) = drain(TransformersSampler(model, torch.float16, best_device()), Request(0, [5, 6], 9))
+    assert math.isfinite(sum(done.logprobs))
+    assert math.isfinite(take_step(LoraPolicy(model, torch.float16, lora_rank=4)))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_activations_that_overflow_are_named_and_not_sampled_from(tmp_path, temperature):
+    model = qwen_with(tmp_path, 3e4, "self_attn.v_proj.bias", "self_attn.o_proj.weight")
+    request = Request(0, [5, 6], 9, temperature)
+    with pytest.raises(FloatingPointError, match="--dtype float32"):
+        drain(TransformersSampler(model, torch.float16, best_device()), request)
+    assert drain(TransformersSampler(model, torch.float32, best_device()), request)
