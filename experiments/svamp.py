@@ -14,16 +14,19 @@ scores then come from a part of the training sets, and SVAMP stays unseen.
 
 import argparse
 import json
+import re
 import shutil
 import sys
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 from launch import ROOT, curves, draw, launch, percent_with_interval, read_rows
 from scipy import stats
 
+from data import load_problems
 from readers.stored import write_json_lines
 
 TEACHER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -69,6 +72,9 @@ class Study:
         """Return the other problems, shuffled, with no copy or rewording of a held-out one."""
         flags = ["mix", *self.args.train, "--eval-problems", self.args.test, self.dev()]
         return self.curate(self.args.out / "train.jsonl", *flags)
+
+    def held_out(self) -> Path:
+        return self.dev() if self.args.dev else Path(self.args.test)
 
     def taught(self, tool: bool) -> Path:
         """Return the teacher's right solutions to the first problems."""
@@ -131,13 +137,14 @@ class Study:
 
     def right(self, model: Path, temperature: int = 1, seed: int = 0) -> np.ndarray:
         """Return 1 or 0 for each held-out problem, from one try at it."""
-        name, problems = ("dev", self.dev()) if self.args.dev else ("test", self.args.test)
+        name = "dev" if self.args.dev else "test"
         folder = model.parent / f"{name}-temperature-{temperature}"
         scores = folder / "eval.json"
         if not scores.exists() or scores.stat().st_mtime < model.stat().st_mtime:
             shutil.rmtree(folder, ignore_errors=True)  # cut short, or from before more --steps
-            flags = ["--model", model, "--problems", problems, "--eval-temperature", temperature]
-            self.run("evaluate.py", *flags, "--seed", seed, *EPISODE, *self.flags, out=folder)
+            flags = ["--model", model, "--problems", self.held_out(), *EPISODE, "--seed", seed]
+            flags += ["--eval-temperature", temperature, *self.flags]
+            self.run("evaluate.py", *flags, out=folder)
         episodes = read_rows(folder / "episodes" / "eval.jsonl")
         return np.array([float(episode["correct"]) for episode in episodes])
 
@@ -158,11 +165,37 @@ def recipe(study: Study, tool: bool) -> None:
     start = study.sft("sft" + suffix, study.taught(tool), tool_flag(tool))
     study.right(start)  # a weak start should show before RL has taken its time
     trained = study.rl("rl" + suffix, start, tool_flag(tool))
+
+    seen = [row["messages"][0]["content"] for row in read_rows(study.taught(tool))]
+    seen += [row["question"] for row in read_rows(start.parent / "filtered.jsonl")]
+    is_new = has_new_story([problem.question for problem in load_problems(study.held_out())], seen)
+    parts = {f"all {len(is_new)}": np.ones_like(is_new), f"{is_new.sum()} new stories": is_new}
+
     rows = {}
     for title, temperature in (("temperature 1", 1), ("greedy", 0)):
         before, after = study.right(start, temperature), study.right(trained, temperature)
-        rows[title] = [percent_with_interval(right) for right in (before, after, after - before)]
+        for name, part in parts.items():
+            scores = (before[part], after[part], (after - before)[part])
+            if part.any():
+                rows[f"{title}, {name}"] = [percent_with_interval(one) for one in scores]
     print_table(["SFT", "RL", "RL - SFT"], rows)
+
+
+def has_new_story(questions: list[str], seen: list[str]) -> np.ndarray:
+    """Say of each question whether its words, numbers aside, differ from those of all `seen`.
+
+    SVAMP was made by varying ASDiv's problems. So a story can recur, with another answer.
+    """
+
+    def word_pairs(question: str) -> set[tuple[str, str]]:
+        return set(pairwise(re.findall(r"[a-z]+", question.lower())))
+
+    seen_pairs = [word_pairs(question) for question in seen]
+    is_new = []
+    for pairs in map(word_pairs, questions):
+        shares_most = (len(pairs & old) > min(len(pairs), len(old)) / 2 for old in seen_pairs)
+        is_new.append(not any(shares_most))
+    return np.array(is_new)
 
 
 def real_against_stitched(study: Study) -> None:

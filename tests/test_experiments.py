@@ -5,7 +5,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, read_jsonl, trajectory, write_jsonl
 
 pytestmark = pytest.mark.slow
 OTHER_HIGHS = ("0.2", "0.315", "0.35")
@@ -61,3 +61,87 @@ def test_demyagent(experiment, tmp_path, name, setting, arms):
 def test_zerotir_scaling(experiment, tmp_path):
     table = experiment("zerotir_scaling.py", "--steps", 1, "--max-prompt-tokens", 999)
     assert len(table) == 4 * 2 and (tmp_path / "out" / "curves.png").stat().st_size
+
+
+@pytest.fixture
+def svamp(experiment, run, tiny_model, tmp_path, capsys):
+    """Runs svamp.py on made-up problems. A random teacher solves none, so its rows are given."""
+
+    def problems(name, numbers):
+        rows = [{"question": f"{n} + {n}?", "answer": 2 * n} for n in numbers]
+        return write_jsonl(tmp_path / name, rows)
+
+    def in_text(question):
+        reply = {"role": "assistant", "content": "6 * 7 = 42, so \\boxed{42}"}
+        return {"messages": [{"role": "user", "content": question}, reply], "answer": "42"}
+
+    (tmp_path / "out").mkdir()
+    write_jsonl(tmp_path / "out/taught.jsonl", [vars(trajectory(q)) for q in ("A?", "B?", "C?")])
+    write_jsonl(tmp_path / "out/taught-no-tool.jsonl", [in_text(q) for q in ("B?", "C?", "D?")])
+    (tmp_path / "coin.py").write_text("def toss(_, episode): return sum(episode.tokens) % 2 == 0")
+    flags = ["--train", problems("train.jsonl", range(130)), "--out", "out"]
+    flags += ["--test", problems("test.jsonl", range(126, 134)), "--student", tiny_model]
+    flags += "--name tiny --lessons 3 --candidates 12 --steps 1 --seeds 0 1".split()
+    flags += "--max-response-tokens 4 --overlong-buffer 0 --reward-function coin.py:toss".split()
+
+    def svamp(name, *more):
+        run("experiments/svamp.py", name, *flags, *more)
+        return [row for row in capsys.readouterr().out.splitlines() if row.startswith("| ")][1:]
+
+    return svamp
+
+
+def settings(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize("name, suffix", [("recipe", ""), ("no-tool", "-no-tool")])
+def test_the_svamp_recipe_keeps_its_sets_apart_and_resumes(svamp, tmp_path, name, suffix):
+    table = svamp(name)
+    out, student = tmp_path / "out", tmp_path / "out" / "tiny"
+    files = [out / "train.jsonl", out / "dev.jsonl", tmp_path / "test.jsonl"]
+    questions = [row["question"] for file in files for row in read_jsonl(file)]
+    assert len(questions) == len(set(questions)) == 134
+    assert settings(student / f"rl{suffix}")["problems"].endswith(f"sft{suffix}/filtered.jsonl")
+    for stage in ("sft", "rl"):
+        for temperature, row in zip((1, 0), table[::2], strict=True):
+            scores = student / f"{stage}{suffix}" / f"test-temperature-{temperature}"
+            scored = settings(scores)
+            assert (scored["eval_temperature"], scored["tool"]) == (temperature, name == "recipe")
+            assert f"| {100 * json.loads((scores / 'eval.json').read_text())['avg']:.1f} (" in row
+
+    results = [*out.rglob("*.safetensors"), *out.rglob("eval.json")]
+    times = [file.stat().st_mtime_ns for file in results]
+    assert svamp(name) == table and times == [file.stat().st_mtime_ns for file in results]
+    with pytest.raises(SystemExit, match="other settings.*--name"):
+        svamp(name, "--lr", 1e-4)
+
+    svamp(name, "--steps", 2)  # a longer run is scored again, and its start is not
+    changed = [
+        file for file, then in zip(results, times, strict=True) if file.stat().st_mtime_ns != then
+    ]
+    assert [file.relative_to(student).parts[0] for file in changed] == [f"rl{suffix}"] * 3
+
+
+def test_real_and_stitched_trajectories_solve_the_same_problems(svamp, tmp_path):
+    assert svamp("sft")[-1].startswith("| real - stitched |")
+    for name in ("real", "stitched"):
+        rows = read_jsonl(tmp_path / settings(tmp_path / "out/tiny" / f"{name}-1")["trajectories"])
+        assert [row["messages"][0]["content"] for row in rows] == ["B?", "C?"]
+        assert all(row["messages"][2]["role"] == "tool" for row in rows)
+
+
+def test_the_two_clips_differ_in_nothing_else(svamp, tmp_path):
+    assert sum(row.startswith("| 0.315 - 0.2 |") for row in svamp("clip")) == 2
+    low, high = (settings(tmp_path / "out/tiny" / f"clip-{one}-1") for one in ("0.2", "0.315"))
+    assert {name for name in low if low[name] != high[name]} == {"clip_high", "out"}
+    assert (low["clip_high"], high["clip_high"], low["seed"]) == (0.2, 0.315, 1)
+
+
+def test_other_numbers_make_no_new_story(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments")
+    from svamp import has_new_story
+
+    seen = ["Ann has 3 red hats and buys 4 more. How many has she?"]
+    questions = ["Ann has 9 red hats and buys 12 more. Who has most?", "How many legs have 3 cats?"]
+    assert has_new_story(questions, seen).tolist() == [False, True]
