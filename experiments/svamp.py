@@ -2,7 +2,7 @@
 
     python experiments/svamp.py NAME --train MAWPS ASDIV --test SVAMP [--out runs/svamp]
 
-    recipe    collect a teacher's trajectories, then SFT, the filter and RL
+    recipe    collect a teacher's trajectories, then SFT, the filter, and two rounds of RL
     no-tool   the same, with a teacher and a student that may not run code
     sft       real against stitched trajectories, with three seeds
     clip      --clip-high 0.2 against 0.315, with three seeds
@@ -39,7 +39,11 @@ COLLECT = ["--temperature", 0.5]
 TRAIN = ["--micro-batch-tokens", 1280, "--save-every", 16]  # these two only save time
 SFT = ["--sft-max-steps", "None", *TRAIN]
 FILTER = ["--k", 4]
-RL = ["--problems-per-step", 8, "--updates-per-step", 4, "--clip-high", 0.315, *TRAIN]
+RL = ["--updates-per-step", 4, "--clip-high", 0.315, *TRAIN]
+FIRST_ROUND = ["--problems-per-step", 8]
+# By then the model has learnt the filtered problems, and its entropy is low. So the second round
+# takes new problems, more of them a step since many give no signal, and a higher temperature.
+SECOND_ROUND = ["--problems-per-step", 24, "--temperature", 1.2, "--sampler-batch", 192]
 DEV_PROBLEMS = 100  # of each training set
 
 
@@ -84,11 +88,10 @@ class Study:
         name = "taught.jsonl" if tool else "taught-no-tool.jsonl"
         return self.curate(self.args.out / name, *flags, tool_flag(tool))
 
-    def candidates(self) -> Path:
-        """Return the problems for the filter: those that follow the teacher's."""
-        file = self.args.out / "candidates.jsonl"
-        write_json_lines(file, read_rows(self.train())[self.args.lessons :])
-        return file
+    def later_problems(self, name: str, skipped: int) -> Path:
+        """Return a file of the training problems that follow the first `skipped`."""
+        write_json_lines(self.args.out / name, read_rows(self.train())[skipped:])
+        return self.args.out / name
 
     def real_and_stitched(self) -> dict[str, Path]:
         """Return two sets of trajectories, which one teacher wrote for the same problems."""
@@ -120,19 +123,26 @@ class Study:
             shutil.rmtree(folder / "checkpoint", ignore_errors=True)  # gigabytes, of no more use
         return folder / "sft"
 
-    def rl(self, name: str, start: Path, *more: object) -> Path:
+    def first_round(self, name: str, start: Path, *more: object) -> Path:
         """Train on the problems that `start` solves in some of its tries, but not in all."""
-        flags = ["filter", "--model", start, "--problems", self.candidates(), *FILTER, *EPISODE]
+        candidates = self.later_problems("candidates.jsonl", self.args.lessons)
+        flags = ["filter", "--model", start, "--problems", candidates, *FILTER, *EPISODE]
         flags += ["--limit", self.args.candidates, *self.flags]
         filtered = self.curate(start.parent / "filtered.jsonl", *flags)
+        return self.rl(name, start, filtered, self.args.steps, *FIRST_ROUND, *more)
 
-        flags = ["--model", start, "--trajectories", "None", "--problems", filtered]
-        flags += ["--eval-problems", "None", "--steps", self.args.steps, *RL, *EPISODE]
-        flags += ["--lr", self.args.lr]
+    def second_round(self, name: str, start: Path, *more: object) -> Path:
+        """Train on problems that neither the teacher nor the filter has had."""
+        unused = self.later_problems("unused.jsonl", self.args.lessons + self.args.candidates)
+        return self.rl(name, start, unused, self.args.second_steps, *SECOND_ROUND, *more)
+
+    def rl(self, name: str, start: Path, problems: Path, steps: int, *more: object) -> Path:
         folder = self.folder(name)
         has_ended = (folder / "model").exists()
-        if not has_ended or len(read_rows(folder / "metrics.jsonl")) != self.args.steps:
-            self.run("train.py", *flags, *self.flags, *more, out=folder)
+        if not has_ended or len(read_rows(folder / "metrics.jsonl")) != steps:
+            flags = ["--model", start, "--trajectories", "None", "--problems", problems]
+            flags += ["--eval-problems", "None", "--steps", steps, "--lr", self.args.lr]
+            self.run("train.py", *flags, *RL, *EPISODE, *more, *self.flags, out=folder)
         return folder / "model"
 
     def right(self, model: Path, temperature: int = 1, seed: int = 0) -> np.ndarray:
@@ -164,10 +174,12 @@ def recipe(study: Study, tool: bool) -> None:
     suffix = "" if tool else "-no-tool"
     start = study.sft("sft" + suffix, study.taught(tool), tool_flag(tool))
     study.right(start)  # a weak start should show before RL has taken its time
-    trained = study.rl("rl" + suffix, start, tool_flag(tool))
+    trained = study.first_round("rl" + suffix, start, tool_flag(tool))
+    if study.args.second_steps:  # its folder names the model that it starts from
+        name = f"rl{suffix}-after-{study.args.steps}"
+        trained = study.second_round(name, trained, tool_flag(tool))
 
-    seen = [row["messages"][0]["content"] for row in read_rows(study.taught(tool))]
-    seen += [row["question"] for row in read_rows(start.parent / "filtered.jsonl")]
+    seen = [row["question"] for row in read_rows(study.train())]
     is_new = has_new_story([problem.question for problem in load_problems(study.held_out())], seen)
     parts = {f"all {len(is_new)}": np.ones_like(is_new), f"{is_new.sum()} new stories": is_new}
 
@@ -212,7 +224,7 @@ def clip(study: Study) -> None:
     for seed in study.args.seeds:  # the two runs of a seed draw the same problems
         for high, models in arms.items():
             flags = ["--clip-high", high, "--seed", seed]
-            models.append(study.rl(f"clip-{high}-{seed}", start, *flags))
+            models.append(study.first_round(f"clip-{high}-{seed}", start, *flags))
     print_scores(study, arms)
 
     runs = {high: [model.parent for model in models] for high, models in arms.items()}
@@ -286,7 +298,8 @@ def main() -> None:
     parser.add_argument("--student", help=f"default: {STUDENT}; for sft and clip, the 135M")
     parser.add_argument("--lessons", type=int, default=400, help="problems for the teacher")
     parser.add_argument("--candidates", type=int, default=360, help="problems for the filter")
-    parser.add_argument("--steps", type=int, default=40, help="of RL")
+    parser.add_argument("--steps", type=int, default=40, help="of RL's first round")
+    parser.add_argument("--second-steps", type=int, default=16, help="of its second; may be 0")
     parser.add_argument("--lr", type=float, default=1e-5, help="of RL")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for sft and clip")
     args, flags = parser.parse_known_args()

@@ -134,12 +134,14 @@ def test_the_reward_and_the_sandbox_with_trl(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_notebook_gets_the_trainers_gradient():
+def test_the_notebook_gets_the_trainers_gradient(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # or its last cell would train for hours
     notebook = nbformat.read(ROOT / "docs" / "one_step.ipynb", as_version=4)
     place = {"metadata": {"path": ROOT / "docs"}}
     nbclient.NotebookClient(notebook, timeout=900, resources=place).execute()
-    last = [cell for cell in notebook.cells if cell.cell_type == "code"][-1]
-    assert "The two gradients agree." in "".join(output.get("text", "") for output in last.outputs)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "The two gradients agree." in printed and "This part needs a GPU." in printed
 
 
 def apply(diff, folder):

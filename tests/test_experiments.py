@@ -81,7 +81,9 @@ def svamp(experiment, run, tiny_model, tmp_path, capsys):
     (tmp_path / "coin.py").write_text("def toss(_, episode): return sum(episode.tokens) % 2 == 0")
     flags = ["--train", problems("train.jsonl", range(130)), "--out", "out"]
     flags += ["--test", problems("test.jsonl", range(126, 134)), "--student", tiny_model]
-    flags += "--name tiny --lessons 3 --candidates 12 --steps 1 --seeds 0 1".split()
+    flags += (
+        "--name tiny --lessons 3 --candidates 12 --steps 1 --second-steps 1 --seeds 0 1".split()
+    )
     flags += "--max-response-tokens 4 --overlong-buffer 0 --reward-function coin.py:toss".split()
 
     def svamp(name, *more):
@@ -103,9 +105,11 @@ def test_the_svamp_recipe_keeps_its_sets_apart_and_resumes(svamp, tmp_path, name
     questions = [row["question"] for file in files for row in read_jsonl(file)]
     assert len(questions) == len(set(questions)) == 134
     assert settings(student / f"rl{suffix}")["problems"].endswith(f"sft{suffix}/filtered.jsonl")
-    for stage in ("sft", "rl"):
+    second = f"rl{suffix}-after-1"
+    assert settings(student / second)["model"].endswith(f"rl{suffix}/model")
+    for stage in (f"sft{suffix}", second):
         for temperature, row in zip((1, 0), table[::2], strict=True):
-            scores = student / f"{stage}{suffix}" / f"test-temperature-{temperature}"
+            scores = student / stage / f"test-temperature-{temperature}"
             scored = settings(scores)
             assert (scored["eval_temperature"], scored["tool"]) == (temperature, name == "recipe")
             assert f"| {100 * json.loads((scores / 'eval.json').read_text())['avg']:.1f} (" in row
@@ -116,11 +120,11 @@ def test_the_svamp_recipe_keeps_its_sets_apart_and_resumes(svamp, tmp_path, name
     with pytest.raises(SystemExit, match="other settings.*--name"):
         svamp(name, "--lr", 1e-4)
 
-    svamp(name, "--steps", 2)  # a longer run is scored again, and its start is not
+    svamp(name, "--second-steps", 2)  # a longer run is scored again, and its start is not
     changed = [
         file for file, then in zip(results, times, strict=True) if file.stat().st_mtime_ns != then
     ]
-    assert [file.relative_to(student).parts[0] for file in changed] == [f"rl{suffix}"] * 3
+    assert [file.relative_to(student).parts[0] for file in changed] == [second] * 3
 
 
 def test_real_and_stitched_trajectories_solve_the_same_problems(svamp, tmp_path):
