@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from demo_seeds import cell
+from launch import percent_with_interval
 from launch import ROOT, launch, read_rows
 
 SAMPLES = ROOT / "samples"
@@ -47,9 +48,11 @@ def main() -> None:
     kinds = np.array([kind_of[question] for question in verdicts])
 
     print("\n| Stage | Percent right | Gain, paired by problem |\n|---|---|---|")
-    print(f"| base | {cell(right['base'])} | |")
+    print(f"| base | {percent_with_interval(right['base'])} | |")
     for before, stage in pairwise(STAGES):
-        print(f"| {stage} | {cell(right[stage])} | {cell(right[stage] - right[before])} |")
+        print(
+            f"| {stage} | {percent_with_interval(right[stage])} | {percent_with_interval(right[stage] - right[before])} |"
+        )
 
     print("\n| Kind | Problems | Right after SFT | Right after RL |\n|---|---|---|---|")
     for kind in dict.fromkeys(kinds):  # each kind once, in the file's order
