@@ -12,9 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from demo_seeds import cell
-from launch import percent_with_interval
-from launch import ROOT, launch, read_rows
+from launch import ROOT, launch, percent_with_interval, read_rows
 
 SAMPLES = ROOT / "samples"
 STAGES = ("base", "sft", "rl")
@@ -50,9 +48,8 @@ def main() -> None:
     print("\n| Stage | Percent right | Gain, paired by problem |\n|---|---|---|")
     print(f"| base | {percent_with_interval(right['base'])} | |")
     for before, stage in pairwise(STAGES):
-        print(
-            f"| {stage} | {percent_with_interval(right[stage])} | {percent_with_interval(right[stage] - right[before])} |"
-        )
+        score, gain = right[stage], right[stage] - right[before]
+        print(f"| {stage} | {percent_with_interval(score)} | {percent_with_interval(gain)} |")
 
     print("\n| Kind | Problems | Right after SFT | Right after RL |\n|---|---|---|---|")
     for kind in dict.fromkeys(kinds):  # each kind once, in the file's order
