@@ -304,7 +304,7 @@ class Policy:
 
         `settings` go into its nanotir.json. A full disk raises OSError, on every rank.
         """
-        weights = {name: weight.cpu() for name, weight in self.weights() if RANK == 0}
+        weights = self._weights_to_save()
 
         def write() -> None:
             with torch.device("meta"):  # the model's shape alone, with no slices in it
@@ -320,6 +320,9 @@ class Policy:
 
         _on_rank_zero(write)
         self.stored_in = str(folder)
+
+    def _weights_to_save(self) -> dict[str, Tensor]:
+        return {name: weight.cpu() for name, weight in self.weights() if RANK == 0}
 
 
 class LoraPolicy(Policy):
@@ -398,6 +401,13 @@ class LoraPolicy(Policy):
                 change = self._adapted[name].get_delta_weight(_ADAPTER).detach()  # B A, scaled
                 merged = (merged + change).to(weight.dtype)
             yield name, merged
+
+    def _weights_to_save(self) -> dict[str, Tensor]:
+        # Take all the room first. Between the temporary tensors of each sum, it would leave holes.
+        saved = {name: torch.empty_like(old, device="cpu") for name, old in self._frozen.items()}
+        for name, merged in self.weights():
+            saved[name].copy_(merged)
+        return saved
 
     @torch.no_grad()
     def absorb_adapter(self) -> None:
