@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from launch import ROOT, curves, draw, launch, read_rows
+from launch import ROOT, curves, draw, launch, print_table, read_rows
 from matplotlib.figure import Figure
 
 from readers.stored import write_json_lines
@@ -256,11 +256,8 @@ def main() -> None:
         draw_scores(table, picture)
 
     first_row = next(iter(table.values()))
-    print(f"\n| | {' | '.join(first_row)} |")
-    print("|---" * (len(first_row) + 1) + "|")
-    for name, row in table.items():
-        cells = [cell(by_seed) for by_seed in row.values()]
-        print(f"| {name} | {' | '.join(cells)} |")
+    cells = {name: [cell(by_seed) for by_seed in row.values()] for name, row in table.items()}
+    print_table(list(first_row), cells)
     print(f"\nThe picture is in {picture}")
 
 

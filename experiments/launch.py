@@ -40,6 +40,14 @@ def percent_with_interval(scores: np.ndarray) -> str:
     return f"{100 * scores.mean():.1f} ({100 * low:.1f} to {100 * high:.1f})"
 
 
+def print_table(titles: list[str], rows: dict[str, list[str]]) -> None:
+    """Print a Markdown table whose first column names the rows."""
+    print(f"\n| | {' | '.join(titles)} |")
+    print("|---" * (len(titles) + 1) + "|")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
 def curves(folders: list[Path], metric: str) -> np.ndarray:
     """Return a metric at each step of each run, in the shape (runs, steps)."""
     values = []

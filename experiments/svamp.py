@@ -23,7 +23,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from launch import ROOT, curves, draw, launch, percent_with_interval, read_rows
+from launch import ROOT, curves, draw, launch, percent_with_interval, print_table, read_rows
 from scipy import stats
 
 from data import load_problems
@@ -163,13 +163,6 @@ def tool_flag(tool: bool) -> str:
     return "--tool" if tool else "--no-tool"
 
 
-def print_table(titles: list[str], rows: dict[str, list[str]]) -> None:
-    print(f"\n| | {' | '.join(titles)} |")
-    print("|---" * (len(titles) + 1) + "|")
-    for name, cells in rows.items():
-        print(f"| {name} | {' | '.join(cells)} |")
-
-
 def recipe(study: Study, tool: bool) -> None:
     suffix = "" if tool else "-no-tool"
     start = study.sft("sft" + suffix, study.taught(tool), tool_flag(tool))
@@ -270,11 +263,12 @@ def print_late_entropy(runs: dict[str, list[Path]], seeds: list[int]) -> None:
     print_table([*(f"seed {seed}" for seed in seeds), "late entropy"], rows)
 
 
-def check_same_study(args: argparse.Namespace, flags: list[str], study: Study) -> None:
+def check_same_study(study: Study) -> None:
     """Refuse to reuse what other settings have made, since finished stages are not run again."""
+    args = study.args
     data = {name: getattr(args, name) for name in ("train", "test", "teacher", "lessons")}
     student = {"student": args.student, "candidates": args.candidates, "lr": args.lr}
-    student["flags"] = flags
+    student["flags"] = study.flags
     for file, settings, remedy in (
         (args.out / "study.json", data, "--out"),
         (study.folder("study.json"), student, "--name"),
@@ -308,7 +302,7 @@ def main() -> None:
 
     study = Study(args, flags)
     study.train()  # a wrong path shows here, before it is recorded
-    check_same_study(args, flags, study)
+    check_same_study(study)
     if args.experiment == "sft":
         real_against_stitched(study)
     elif args.experiment == "clip":
