@@ -33,6 +33,8 @@ _LOGIT_BYTES = 16  # a logit, with the copies that a softmax and its gradient ma
 _GIB = 2**30
 _USABLE = 0.9  # the share of a card that tensors may take
 _VLLM_WORK_SPACE = _GIB  # a guess at its activations and CUDA graphs
+_PYTHON = _GIB  # the interpreter, with torch and the other libraries
+_ALWAYS = "= at all times"
 _TRAINING = "= while training"
 _SAMPLING = "= while sampling"
 
@@ -60,9 +62,8 @@ def dry_run(
     """Print one prompt, checks of the gold answers and the sandbox, the cost, and the memory."""
     # These two also refuse what the real run would refuse.
     longest_episode = episode_tokens(cfg, chat, held_out)
-    sampler = choose_sampler(cfg)
-    if cfg.sampler == "auto" and why_not_vllm(cfg.model) is None:
-        sampler = "vllm"  # the plan is for a GPU, even where there is none
+    sampler_here = choose_sampler(cfg)
+    gpu_would_use_vllm = cfg.sampler == "auto" and why_not_vllm(cfg.model) is None
 
     prompt = chat.decode(chat.prompt(problems[0].question))
     print(f"\nOne prompt:\n\n{prompt}\n")
@@ -73,15 +74,18 @@ def dry_run(
     example_lengths = [len(tokens) for tokens, _mask in examples]
     _print_cost(cfg, len(problems), set_sizes or [len(held_out)], example_lengths)
 
-    workload = _Workload(
+    workload = _Workload(  # on a GPU, even where there is none
         model=_without_weights(AutoConfig.from_pretrained(cfg.model).get_text_config()),
         dtype=_planned_dtype(cfg.dtype),
-        sampler=sampler,
+        sampler="vllm" if gpu_would_use_vllm else sampler_here,
         longest_prompt=longest_episode - cfg.max_response_tokens,
         mean_prompt=round(fmean(len(chat.prompt(one.question)) for one in _sample(problems))),
         example_lengths=example_lengths,
     )
     _print_memory_plans(workload, cfg)
+    if best_device() == "cpu" and sampler_here == "transformers" and RANKS == 1:
+        workload_here = replace(workload, dtype=compute_dtype(cfg.dtype), sampler=sampler_here)
+        _print_cpu_plan(workload_here, cfg)
     _print_verdict(workload, cfg)
     print("\nNothing was trained or written.")
 
@@ -307,6 +311,25 @@ def _print_memory_plans(workload: _Workload, cfg: Config) -> None:
         print("\nThe built-in sampler keeps its weights while training. vLLM would free them.")
 
 
+def _print_cpu_plan(workload: _Workload, cfg: Config) -> None:
+    """Print the peaks of a run on this CPU, whose one memory also holds what a card would not."""
+    dtype_name = str(workload.dtype).removeprefix("torch.")
+    print(f"\nGiB on this CPU, in {dtype_name}, with {_PYTHON / _GIB:g} for Python itself")
+    for phase, size in _cpu_plan(workload, cfg).items():
+        print(f"{phase:62}{size / _GIB:8.1f}")
+
+
+def _cpu_plan(workload: _Workload, cfg: Config) -> dict[str, float]:
+    """Return the bytes that one process with no GPU holds in each phase."""
+    plan = _memory_plan(workload, cfg, ranks=1)
+    merged_copy = plan["frozen weights"] if cfg.lora_rank else 0  # others save what they hold
+    return {
+        "while training": _PYTHON + plan[_TRAINING],
+        "while sampling": _PYTHON + plan[_SAMPLING],
+        "while saving the model": _PYTHON + plan[_ALWAYS] + merged_copy,
+    }
+
+
 def _memory_plan(workload: _Workload, cfg: Config, ranks: int) -> dict[str, float]:
     """Return the bytes that each item takes on one GPU, with the sums among them."""
     model, dtype_bytes = workload.model, workload.dtype.itemsize
@@ -348,6 +371,7 @@ def _memory_plan(workload: _Workload, cfg: Config, ranks: int) -> dict[str, floa
     }
     return {
         **always,
+        _ALWAYS: sum(always.values()),
         **training,
         _TRAINING: sum(always.values()) + sum(training.values()),
         **sampling,

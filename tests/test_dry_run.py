@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from dry_run import (
     _activations,
     _check_imports,
+    _cpu_plan,
     _memory_plan,
     _peak,
     _planned_dtype,
@@ -93,6 +94,32 @@ def test_only_the_built_in_sampler_keeps_its_weights_while_training():
     cfg = RECIPES["demyagent-4b"]
     vllm, built_in = (_memory_plan(workload(cfg, one), cfg, 8) for one in ("vllm", "transformers"))
     assert built_in["= while training"] - vllm["= while training"] == 2 * 4_022_468_096
+
+
+@pytest.mark.parametrize("lora_rank", [None, 4])
+def test_the_plan_for_a_cpu_counts_the_copy_that_a_save_makes(tiny_model, monkeypatch, lora_rank):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    kind = partial(LoraPolicy, lora_rank=lora_rank) if lora_rank else Policy
+    policy = kind(tiny_model, torch.bfloat16)
+    held = {weight.data_ptr() for weight in policy.model.parameters()}
+    saved = policy._weights_to_save().values()
+    copied = sum(weight.nbytes for weight in saved if weight.data_ptr() not in held)
+
+    cfg = Config(lora_rank=lora_rank)
+    model = _without_weights(AutoConfig.from_pretrained(tiny_model))
+    load = _Workload(model, torch.bfloat16, "transformers", 50, 50)
+    at_all_times = _memory_plan(load, cfg, 1)["= at all times"]
+    assert _cpu_plan(load, cfg)["while saving the model"] == 2**30 + at_all_times + copied
+
+
+def test_the_plan_for_a_cpu_is_in_the_type_that_it_computes_in(
+    run, tiny_model, monkeypatch, capsys
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    run("train.py", "--recipe", "smoke", "--model", tiny_model, "--dtype", "auto", "--dry-run")
+    printed = capsys.readouterr().out
+    assert "GiB on each GPU, in bfloat16" in printed and "GiB on this CPU, in float32" in printed
 
 
 def verdict(capsys, flags, sampler):
