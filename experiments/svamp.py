@@ -4,10 +4,11 @@
 
     recipe    collect a teacher's trajectories, then SFT, the filter, and two rounds of RL
     no-tool   the same, with a teacher and a student that may not run code
+    tool      both of those, and how far the first is ahead
     sft       real against stitched trajectories, with three seeds
     clip      --clip-high 0.2 against 0.315, with three seeds
 
-Each prints a Markdown table. The same command resumes, and all four share what is in one --out.
+Each prints a Markdown table. The same command resumes, and all share what is in one --out.
 Other flags go to every run of the student. To choose settings, pass --dev and a new --name: the
 scores then come from a part of the training sets, and SVAMP stays unseen.
 """
@@ -45,6 +46,7 @@ FIRST_ROUND = ["--problems-per-step", 8]
 # takes new problems, more of them a step since many give no signal, and a higher temperature.
 SECOND_ROUND = ["--problems-per-step", 24, "--temperature", 1.2, "--sampler-batch", 192]
 DEV_PROBLEMS = 100  # of each training set
+TEMPERATURES = {"temperature 1": 1, "greedy": 0}  # of the scores
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,8 @@ def tool_flag(tool: bool) -> str:
     return "--tool" if tool else "--no-tool"
 
 
-def recipe(study: Study, tool: bool) -> None:
+def train_student(study: Study, tool: bool) -> tuple[Path, Path]:
+    """Return the model after SFT, and the model after RL."""
     suffix = "" if tool else "-no-tool"
     start = study.sft("sft" + suffix, study.taught(tool), tool_flag(tool))
     study.right(start)  # a weak start should show before RL has taken its time
@@ -171,19 +174,34 @@ def recipe(study: Study, tool: bool) -> None:
     if study.args.second_steps:  # its folder names the model that it starts from
         name = f"rl{suffix}-after-{study.args.steps}"
         trained = study.second_round(name, trained, tool_flag(tool))
+    return start, trained
 
+
+def recipe(study: Study, tool: bool) -> None:
+    start, trained = train_student(study, tool)
     seen = [row["question"] for row in read_rows(study.train())]
     is_new = has_new_story([problem.question for problem in load_problems(study.held_out())], seen)
     parts = {f"all {len(is_new)}": np.ones_like(is_new), f"{is_new.sum()} new stories": is_new}
 
     rows = {}
-    for title, temperature in (("temperature 1", 1), ("greedy", 0)):
+    for title, temperature in TEMPERATURES.items():
         before, after = study.right(start, temperature), study.right(trained, temperature)
         for name, part in parts.items():
             scores = (before[part], after[part], (after - before)[part])
             if part.any():
                 rows[f"{title}, {name}"] = [percent_with_interval(one) for one in scores]
     print_table(["SFT", "RL", "RL - SFT"], rows)
+
+
+def tool_against_none(study: Study) -> None:
+    stages = zip(train_student(study, tool=True), train_student(study, tool=False), strict=True)
+    rows = {}
+    for stage, models in zip(("SFT", "RL"), stages, strict=True):
+        for title, temperature in TEMPERATURES.items():
+            with_tool, without = (study.right(model, temperature) for model in models)
+            scores = (with_tool, without, with_tool - without)
+            rows[f"{stage}, {title}"] = [percent_with_interval(one) for one in scores]
+    print_table(["tool", "no tool", "tool - no tool"], rows)
 
 
 def has_new_story(questions: list[str], seen: list[str]) -> np.ndarray:
@@ -282,7 +300,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("experiment", choices=["recipe", "no-tool", "sft", "clip"])
+    parser.add_argument("experiment", choices=["recipe", "no-tool", "tool", "sft", "clip"])
     parser.add_argument("--train", nargs="+", required=True, help="the files of MAWPS and ASDiv")
     parser.add_argument("--test", required=True, help="the file of SVAMP")
     parser.add_argument("--out", type=Path, default=Path("runs/svamp"))
@@ -307,6 +325,8 @@ def main() -> None:
         real_against_stitched(study)
     elif args.experiment == "clip":
         clip(study)
+    elif args.experiment == "tool":
+        tool_against_none(study)
     else:
         recipe(study, tool=args.experiment == "recipe")
 

@@ -127,6 +127,18 @@ def test_the_svamp_recipe_keeps_its_sets_apart_and_resumes(svamp, tmp_path, name
     assert [file.relative_to(student).parts[0] for file in changed] == [second] * 3
 
 
+def test_the_student_with_the_tool_is_set_against_the_one_without(svamp, tmp_path):
+    def percent(folder):
+        file = tmp_path / "out/tiny" / folder / "test-temperature-1/eval.json"
+        return 100 * json.loads(file.read_text())["avg"]
+
+    table = svamp("tool", "--second-steps", 0)
+    for row, stage in zip(table[::2], ("sft", "rl"), strict=True):
+        tool, none = percent(stage), percent(f"{stage}-no-tool")
+        means = [float(cell.split()[0]) for cell in row.split("|")[2:5]]
+        assert means == pytest.approx([tool, none, tool - none])
+
+
 def test_real_and_stitched_trajectories_solve_the_same_problems(svamp, tmp_path):
     assert svamp("sft")[-1].startswith("| real - stitched |")
     for name in ("real", "stitched"):
