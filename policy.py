@@ -395,11 +395,13 @@ class LoraPolicy(Policy):
 
         Adding B A in place, and taking it off again, would leave rounding errors to pile up in W.
         """
+        # The seed is fixed, so the same adapter always gives the same weights.
+        generator = torch.Generator(best_device()).manual_seed(0)
         for name, weight in self._frozen.items():
             merged = weight.detach()
             if name in self._adapted:
                 change = self._adapted[name].get_delta_weight(_ADAPTER).detach()  # B A, scaled
-                merged = (merged + change).to(weight.dtype)
+                merged = _round_without_bias(merged + change, weight.dtype, generator)
             yield name, merged
 
     def _weights_to_save(self) -> dict[str, Tensor]:
@@ -444,6 +446,22 @@ class LoraPolicy(Policy):
         """
         sample = torch.cat([weight.flatten()[::101].bfloat16() for weight in self._frozen.values()])
         return hashlib.sha256(sample.float().cpu().numpy().data).hexdigest()[:16]
+
+
+def _round_without_bias(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Round float32 numbers up or down at random, so that on average they stay as they are.
+
+    A frozen weight plus a small change is nearest to that same weight, so plain rounding would
+    drop the change. Here a change of a tenth of the gap to the next number moves one weight in ten.
+    """
+    if dtype == torch.float32:
+        return exact
+    # Read as integers, the numbers that `dtype` can hold are the multiples of `gap`.
+    gap = int(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
+    bits = exact.view(torch.int32)
+    noisy = bits + torch.empty_like(bits).random_(gap, generator=generator)  # 0 to gap - 1
+    rounded_down = noisy & ~(gap - 1)  # `gap` is a power of 2, so this clears the low bits
+    return rounded_down.view(torch.float32).to(dtype)
 
 
 def _load(name: str, dtype: torch.dtype) -> Any:

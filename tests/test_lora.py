@@ -81,6 +81,31 @@ def test_every_linear_layer_learns_and_the_frozen_weights_never_move(tiny_model,
     assert scores(policy.without_adapter()).equal(first_scores)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [0.1, 1, 10])  # of the change, in gaps between a weight's values
+def test_a_merge_keeps_changes_that_are_too_small_for_the_type(tiny_model, dtype, size):
+    policy = LoraPolicy(tiny_model, dtype, lora_rank=4)
+    start = copies(policy)
+    layers = {name: policy.model.get_submodule(name.removesuffix(".weight")) for name in start}
+    layers = {name: layer for name, layer in layers.items() if hasattr(layer, "lora_B")}
+    torch.manual_seed(0)
+    for name, layer in layers.items():
+        assert start[name].equal(layer.weight)  # with no change, no weight moves
+        b = layer.lora_B["default"].weight.detach().normal_()
+        gap = torch.finfo(dtype).eps * start[name].float().abs().mean()
+        b *= size * gap / layer.get_delta_weight("default").detach().std()
+
+    merged = copies(policy)
+    wanted = torch.cat([layer.get_delta_weight("default").flatten() for layer in layers.values()])
+    made = torch.cat([(merged[name].float() - start[name]).flatten() for name in layers])
+    assert (made @ wanted / (wanted @ wanted)).item() == pytest.approx(1, abs=0.08)
+
+    torch.manual_seed(1)  # the caller's random numbers neither matter nor move
+    random_state = torch.get_rng_state()
+    torch.testing.assert_close(copies(policy), merged, atol=0, rtol=0)
+    assert torch.get_rng_state().equal(random_state)
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_reference_is_no_second_model_and_leaves_the_gradient_alone(tiny_model, checkpointing):
     def gradient(asks_reference):
