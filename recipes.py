@@ -182,7 +182,7 @@ class Config:
     """Gradient clipping, in both stages."""
     lora_rank: int | None = _added(None)
     """Freeze the model, and train a LoRA adapter of this rank, such as 16: far less memory. It
-    makes the recipe's --lr and --sft-lr ten times as high, unless you give them. --size gpu has
+    makes the recipe's --lr and --sft-lr 20 times as high, unless you give them. --size gpu has
     it on, and None turns it off."""
     micro_batch_tokens: int = 640
     """Tokens per forward pass. Changes memory and speed, not the gradient."""
@@ -592,8 +592,8 @@ def _implied(
     if has_tools:
         implied["call_format"] = "hermes"
     if "lora_rank" in given and has_lora != bool(recipe.lora_rank):
-        # An adapter learns as fast as the whole model at about ten times the rate.
-        factor = 10 if has_lora else 0.1
+        # A new adapter moves the model as fast as all weights do at about a 20th of its rate.
+        factor = 20 if has_lora else 1 / 20
         implied["lr"] = round(factor * recipe.lr, 12)
         implied["sft_lr"] = round(factor * recipe.sft_lr, 12)
     if recipe.recipe == "demo" and recipe.size != "gpu":
