@@ -18,6 +18,7 @@ That is right only for a model with plain attention, so the checks at the end re
 import math
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -43,7 +44,7 @@ _NEW_TOKENS_PER_STEP = 1024  # past this many prompt tokens, the next request wa
 _PROMPT_ROWS = 1024  # how many tokens of a prompt attend in one call
 _SHARED_ROWS = {"cpu": 8}  # how many requests share one call's slots; other devices pad instead
 _PADDED_SLOTS = 2**16  # how many slots one padded call may read
-_SPARE_SLOTS = 8192  # finished requests keep their slots for a next turn, up to about this many
+_SPARE_SLOTS = 4096  # the cache gains at least this many slots between two evictions
 _FEW_ROWS = 256  # up to this many, a CPU multiplies by a weight in tiles
 _TILE = 64  # how many of a linear layer's outputs a tile has
 _NO_SLOT = -1  # what comes before a request's first token
@@ -140,6 +141,7 @@ class TransformersSampler:
         self._max_tokens = packing_limit(self._model.config)
         self._waiting: dict[int, _Job] = {}  # by the request's id
         self._running: list[_Job] = []
+        self._recent: deque[_Job] = deque(maxlen=batch_size)  # finished, and may get a next turn
         self._cache = _PrefixCache(self._model.device)
         advice = "The built-in sampler cannot run it. Pass --sampler vllm."
         check_scores(model, self._model, self._sample_two_tokens, device, advice)
@@ -178,6 +180,7 @@ class TransformersSampler:
             finish = self._why_finished(job)
             if finish:
                 finished.append(job.completion(finish))
+                self._recent.append(job)
             else:
                 still_running.append(job)
         self._running = still_running
@@ -185,6 +188,7 @@ class TransformersSampler:
 
     def pause(self) -> list[Completion]:
         jobs = [*self._running, *self._waiting.values()]
+        self._recent += self._running
         self._running = []
         self._waiting = {}
         return [job.completion("paused") for job in jobs]
@@ -227,13 +231,13 @@ class TransformersSampler:
             job.last_slot = _NO_SLOT
             self._waiting[job.request.id] = job
         self._running = []
+        self._recent.clear()
 
     def _schedule(self) -> list["_Span"]:
         """Choose the running jobs, then waiting ones that fit. Return what they need computed."""
-        # The peak counts, not the present use: an episode that waits for its tool will be back.
-        if len(self._cache.slot_of) > 2 * self._cache.peak_use + _SPARE_SLOTS:
-            self._clear_cache()
         cache = self._cache
+        if cache.is_full():
+            cache.keep_only([*self._running, *self._recent])
         self._running.sort(key=lambda job: job.request.id)  # neighbours tend to share a prompt
         spans = [cache.place(job) for job in self._running]
 
@@ -247,9 +251,6 @@ class TransformersSampler:
             self._running.append(job)
             spans.append(cache.place(job))
             prompt_tokens += len(spans[-1].tokens) - 1  # beyond the one that each job needs
-
-        in_use = sum(len(job.tokens) for job in self._running)
-        cache.peak_use = max(cache.peak_use, in_use)
         return spans
 
     def _forward(self, spans: list["_Span"]) -> Tensor:
@@ -361,13 +362,41 @@ class _PrefixCache:
 
     def __init__(self, device: torch.device) -> None:
         self.slot_of: dict[tuple[int, int], int] = {}  # (slot of the token before, token) -> slot
-        self.peak_use = 0  # the most tokens that running jobs have had at one time
+        self._kept = 0  # how many slots the last eviction left
         self._device = device
         self._table = torch.zeros(0, 0, dtype=torch.long, device=device)  # (seat, position) -> slot
         self._layers: dict[int, Tensor] = {}  # (slots, 2 for key and value, kv heads, D)
         self._blocks: list[_Block] = []
         self._slot_of_row = torch.zeros(0, dtype=torch.long)  # in the planned pass
         self._for_table: list[tuple[int, int, int]] = []  # (seat, position, slot), until `plan`
+
+    def is_full(self) -> bool:
+        """Say whether to evict. That copies the cache, so a large one waits longer."""
+        return len(self.slot_of) > self._kept + self._kept // 4 + _SPARE_SLOTS
+
+    def keep_only(self, jobs: list[_Job]) -> None:
+        """Evict the slots that none of the jobs has, and number the rest from 0."""
+        needed = {job.last_slot for job in jobs}
+        for (before, _), slot in reversed(self.slot_of.items()):  # a slot is newer than its prefix
+            if slot in needed:
+                needed.add(before)
+        kept = sorted(needed - {_NO_SLOT})
+
+        for stored in self._layers.values():
+            stored[: len(kept)] = stored[kept]
+        renumbered = torch.zeros(len(self.slot_of), dtype=torch.long, device=self._device)
+        renumbered[kept] = torch.arange(len(kept), device=self._device)
+        self._table = renumbered[self._table]
+
+        new_slot = {_NO_SLOT: _NO_SLOT} | {slot: number for number, slot in enumerate(kept)}
+        self.slot_of = {
+            (new_slot[before], token): new_slot[slot]
+            for (before, token), slot in self.slot_of.items()
+            if slot in new_slot
+        }
+        for job in jobs:
+            job.last_slot = new_slot[job.last_slot]
+        self._kept = len(kept)
 
     def place(self, job: _Job) -> _Span:
         """Give a slot to each of the job's tokens that has none. Return those to be computed."""
@@ -507,7 +536,7 @@ def _grow(tensor: Tensor, dim: int, size: int) -> Tensor:
     if tensor.shape[dim] >= size:
         return tensor
     room = list(tensor.shape)
-    room[dim] = size + size // 2 - tensor.shape[dim]  # with some to spare, it is seldom copied
+    room[dim] = size + size // 4 - tensor.shape[dim]  # with some to spare, it is seldom copied
     return torch.cat([tensor, tensor.new_zeros(room)], dim)
 
 

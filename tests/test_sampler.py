@@ -35,15 +35,17 @@ def test_logprobs_match_a_plain_forward_pass(tmp_path, monkeypatch, kind, settin
     folder = save_tiny_model(tmp_path, kind, **settings)
     model = AutoModelForCausalLM.from_pretrained(folder)
     sampler, rng = TransformersSampler(folder, batch_size=10), random.Random(0)
-    requests, done, caches = [], [], []
+    requests, done, sizes = [], [], []
     for i in range(40):
         prompt = rng.choices([1, 2], k=rng.randint(1, 12))
         requests.append(Request(i, prompt, rng.randint(1, 30), temperature=0.7, seed=i))
         sampler.add(requests[-1])
         done += sampler.step()
-        caches.append(sampler._cache)
-    done += drain(sampler)
-    assert len(done) == 40 and caches[0] is not caches[-1]
+        sizes.append(len(sampler._cache.slot_of))
+    while sampler.busy():
+        done += sampler.step()
+        sizes.append(len(sampler._cache.slot_of))
+    assert len(done) == 40 and sizes != sorted(sizes)
     for completion in done:
         assert_matches(model, requests[completion.id], completion)
 
@@ -90,6 +92,39 @@ def test_a_prompt_is_computed_once_for_its_group_and_for_all_turns(tiny_model, m
     done = drain(sampler, *[Request(i, prompt, 3, temperature=0) for i in range(4)])
     drain(sampler, Request(0, prompt + done[0].tokens + [7] * 10, 2))
     assert rows == [100, 1, 1, 11, 1]
+
+
+def test_a_long_shared_prompt_does_not_make_the_cache_hoard(tiny_model, monkeypatch):
+    """As in a collection with examples. Evicting must not cost a token's computation either."""
+    monkeypatch.setattr(sampler_module, "_SPARE_SLOTS", 0)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    sampler = TransformersSampler(tiny_model, batch_size=4)
+    rows = count_rows(sampler)
+    requests = [Request(i, [1] * 200 + [2 + i] * 10, 11, seed=i) for i in range(60)]
+    for request in requests:
+        sampler.add(request)
+    done, most_slots = [], 0
+    while sampler.busy():
+        done += sampler.step()
+        most_slots = max(most_slots, len(sampler._cache.slot_of))
+
+    assert sum(rows) == 200 + 60 * 20
+    needed = 200 + (4 + 4) * 20  # for four that run, and the last four that finished
+    assert most_slots <= 1.25 * needed + 4 * 10  # and a step's new tokens
+    for completion in done:
+        assert_matches(model, requests[completion.id], completion)
+
+
+def test_paused_requests_keep_their_slots_through_an_eviction(tiny_model, monkeypatch):
+    monkeypatch.setattr(sampler_module, "_SPARE_SLOTS", 0)
+    sampler = TransformersSampler(tiny_model)
+    rows = count_rows(sampler)
+    prompt = list(range(100))
+    sampler.add(Request(0, prompt, 9))
+    sampler.step()
+    (paused,) = sampler.pause()
+    drain(sampler, Request(0, prompt + paused.tokens, 1))
+    assert rows == [100, 1]
 
 
 class Work(TorchDispatchMode):
