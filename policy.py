@@ -36,7 +36,7 @@ from transformers.pytorch_utils import Conv1D
 from packing import Batch, Branches, MicroBatch, pack, pack_whole, padded, use_tree_attention  # noqa: F401
 from ranks import RANK, RANKS, TrainingError, best_device, compute_dtype, gather  # noqa: F401
 from readers.stored import write_atomically
-from sampler import check_model, check_scores, packing_limit
+from sampler import check_model, check_scores, load_model, packing_limit
 
 LOGITS_CHUNK = 512  # tokens whose logits are made at one time
 _MAX_KEPT_LOGITS = 2**26  # so few (256 MiB) may all wait for the backward pass
@@ -472,14 +472,14 @@ def _load(name: str, dtype: torch.dtype) -> Any:
         if RANK > 0:
             model = empty_model
     use_tree_attention(model)
-    _on_rank_zero(lambda: check_scores(name, model, partial(_score_packed, model), best_device()))
+    score_packed = partial(_score_packed, model)
+    _on_rank_zero(lambda: check_scores(name, model, "tree", score_packed, best_device()))
     return model
 
 
 def _load_whole(name: str, dtype: torch.dtype) -> Any:
     check_model(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    return model.eval()  # dropout would make the ratio differ from 1
+    return load_model(name, dtype)
 
 
 def _check_compiler() -> None:

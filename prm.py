@@ -59,7 +59,9 @@ class ProcessRewardModel:
             raise ValueError(f"{name} has no token {_SEPARATOR}. Use a PRM like ReasonFlux-PRM.")
         self._separator_id = separator_ids[0]
 
-        model = AutoModel.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code)
+        model = AutoModel.from_pretrained(
+            name, dtype=dtype, trust_remote_code=trust_remote_code, use_kernels=False
+        )
         self._model = model.to(best_device()).eval()
 
     @torch.no_grad()

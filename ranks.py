@@ -81,7 +81,7 @@ def compute_dtype(name: str) -> torch.dtype:
     if best_device() == "cuda":
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if is_native else torch.float16  # as on a T4 or a V100
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
 def own_cores() -> int:

@@ -144,7 +144,7 @@ class TransformersSampler:
         self._recent: deque[_Job] = deque(maxlen=batch_size)  # finished, and may get a next turn
         self._cache = _PrefixCache(self._model.device)
         advice = "The built-in sampler cannot run it. Pass --sampler vllm."
-        check_scores(model, self._model, self._sample_two_tokens, device, advice)
+        check_scores(model, self._model, "prefix_cache", self._sample_two_tokens, device, advice)
         self._batch_size = batch_size
 
     def add(self, request: Request) -> None:
@@ -544,9 +544,9 @@ def _load_with_cached_attention(name: str, dtype: torch.dtype, device: str) -> A
     """Load a model whose layers attend through the `prefix_cache` that a forward pass is given."""
     AttentionInterface.register("prefix_cache", _cached_attention)
     _check_layers(name, AutoConfig.from_pretrained(name))
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    model = load_model(name, dtype)
     model.set_attn_implementation("prefix_cache")
-    model.to(device).eval()
+    model.to(device)
     if device == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available():
         for module in model.modules():
             if type(module) is nn.Linear and module.out_features % _TILE == 0:
@@ -623,20 +623,24 @@ def _check_logits(model: str, config: Any) -> None:
 
 def _check_layers(name: str, config: Any) -> None:
     """Refuse a model whose config shows that it has more than plain attention."""
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if model_class is None:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"{name} is not a causal language model. Pass --model one that is.")
-    layer_types = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    other_types = layer_types - {"full_attention", "sliding_attention"}
-    if other_types:
-        obstacle = f"layers of the type {min(other_types)!r}"
-    elif model_class._is_stateful:
-        obstacle = "recurrent layers"
-    elif not (model_class._supports_sdpa and model_class._can_set_attn_implementation()):
-        obstacle = "its own kind of attention"
-    else:
-        return
-    raise ValueError(f"{name} has {obstacle}, so its sequences cannot be packed. {_ADVICE}")
+    refusal = f"so its sequences cannot be packed. {_ADVICE}"
+    for setting in ("layer_types", "layers_block_type"):
+        for kind in getattr(config.get_text_config(), setting, None) or ():
+            if kind not in ("attention", "full_attention", "sliding_attention"):
+                raise ValueError(f"{name} has layers of the type {kind!r}, {refusal}")
+    try:
+        with torch.device("meta"):  # shapes only, no memory
+            AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    except ValueError:
+        raise ValueError(f"{name} has its own kind of attention, {refusal}") from None
+
+
+def load_model(name: str, dtype: torch.dtype) -> Any:
+    """Load a model in eval mode, since dropout would make the importance ratio differ from 1."""
+    # By default, newer transformers would download kernels from the Hub and swap them in.
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_kernels=False).eval()
 
 
 def packing_limit(config: Any) -> int:
@@ -662,6 +666,7 @@ def packing_limit(config: Any) -> int:
 def check_scores(
     name: str,
     model: Any,
+    attention: str,  # the name under which our attention is registered with transformers
     score_packed: Callable[[Tensor], tuple[Tensor, Tensor]],
     device: str,
     advice: str = _ADVICE,
@@ -674,7 +679,7 @@ def check_scores(
     try:
         with torch.no_grad(), _in_float32(model, device):
             tokens, packed = score_packed(_sample_tokens(model))
-            alone = _score_alone(model, tokens.to(device))[:, -packed.shape[1] :]
+            alone = _score_alone(model, tokens.to(device), attention)[:, -packed.shape[1] :]
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a layer that we do not know of can fail in any way
@@ -702,12 +707,11 @@ def _sample_tokens(model: Any) -> Tensor:
     return torch.cat([prompts.repeat_interleave(4, dim=0), replies], dim=1)
 
 
-def _score_alone(model: Any, tokens: Tensor) -> Tensor:
+def _score_alone(model: Any, tokens: Tensor, attention: str) -> Tensor:
     """Return the log-probs of all tokens but the first, by the model's own code. (B, T - 1)."""
-    ours = model.config._attn_implementation
     model.set_attn_implementation("eager")
     logits = model(input_ids=tokens, use_cache=False).logits
-    model.set_attn_implementation(ours)
+    model.set_attn_implementation(attention)
     return logits[:, :-1].log_softmax(-1).gather(2, tokens[:, 1:, None])[:, :, 0]
 
 

@@ -116,7 +116,7 @@ def test_the_plan_for_a_cpu_is_in_the_type_that_it_computes_in(
     run, tiny_model, monkeypatch, capsys
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     run("train.py", "--recipe", "smoke", "--model", tiny_model, "--dtype", "auto", "--dry-run")
     printed = capsys.readouterr().out
     assert "GiB on each GPU, in bfloat16" in printed and "GiB on this CPU, in float32" in printed

@@ -31,9 +31,9 @@ def save_config(folder, kind, **settings):
         ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, "conv"),
         ("falcon_h1", {}, "hybrid"),
         ("llama4", {}, "chunked_attention"),
-        ("recurrent_gemma", {}, "recurrent layers"),
+        ("recurrent_gemma", {}, "layers of the type"),
         ("gpt_oss", {}, "its own kind of attention"),
-        ("falcon", {}, "its own kind of attention"),
+        ("bloom", {}, "its own kind of attention"),
         ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "rescales its logits"),
     ],
 )
@@ -107,6 +107,16 @@ def test_a_leak_that_no_config_shows_is_refused(tiny_model, monkeypatch, load, d
     monkeypatch.setattr(LlamaMLP, "forward", leaky_forward)
     with pytest.raises(ValueError, match="differently packed and alone"):
         load(tiny_model, dtype)
+
+
+@pytest.mark.parametrize("load", [Policy, TransformersSampler])
+def test_a_model_that_ignores_our_attention_is_refused(tmp_path, load):
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("falcon", vocab_size=300, initializer_range=0.2, **shape)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="packed"):
+        load(str(tmp_path), torch.float32)
 
 
 @pytest.mark.parametrize(
