@@ -4,11 +4,12 @@ RL needs only problems: a question, and an answer to check against. Nobody shows
 solve them. SFT needs trajectories: whole solutions, with their calls and the tool's outputs.
 
 A source is a file (JSON Lines, JSON, CSV or parquet), a folder of such files, or a Hugging Face
-data set written as id[:config][:split]. The parsing is in readers/. To see what a source holds:
+data set written as id[:config][:split]. The parsing is in nanotir/readers/. To check a source:
 
     python data.py FILE [--columns question=NAME answer=NAME]
 """
 
+import random
 import re
 import unicodedata
 from collections import Counter
@@ -16,10 +17,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from readers import show
-from readers.files import Source
-from readers.messages import read_trajectories
-from readers.problems import read_problems
+from nanotir.readers import show
+from nanotir.readers.files import RowHook, Source, convert_rows
+from nanotir.readers.messages import trajectory_from_row
+from nanotir.readers.problems import problem_from_row
 
 # White space, and the marks that LaTeX puts around maths: $ \( \) \[ \]
 _SPACES_AND_MATHS_MARKS = re.compile(r"\s|\$|\\[()\[\]]")
@@ -53,21 +54,27 @@ class Trajectory:
 
 
 def load_problems(
-    source: Source, columns: Sequence[str] = (), *, skip_bad_rows: bool = False
+    source: Source,
+    columns: Sequence[str] = (),  # for unusual column names, entries such as "answer=Result"
+    *,
+    skip_bad_rows: bool = False,  # leave out and count up to two or 1%, whichever is more
+    on_row: RowHook | None = None,  # sees each raw row; a run hashes them, to notice an edit
 ) -> list[Problem]:
-    """Return every problem in a source, or raise a ValueError that names the bad row.
-
-    The usual column names are recognised. For others, pass entries such as "answer=Result".
-    `skip_bad_rows` leaves out and counts bad rows, up to two or 1%, whichever is more.
-    """
-    return [Problem(**fields) for fields in read_problems(source, columns, skip_bad_rows)]
+    """Return every problem in a source, or raise a ValueError that names the bad row."""
+    rows = convert_rows(source, columns, problem_from_row, skip_bad_rows, on_row)
+    return [Problem(**fields) for fields in rows]
 
 
 def load_trajectories(
-    source: Source, columns: Sequence[str] = (), *, skip_bad_rows: bool = False
+    source: Source,
+    columns: Sequence[str] = (),
+    *,
+    skip_bad_rows: bool = False,
+    on_row: RowHook | None = None,
 ) -> list[Trajectory]:
-    """Return every trajectory in a source. Bad rows are treated as in `load_problems`."""
-    return [Trajectory(**fields) for fields in read_trajectories(source, columns, skip_bad_rows)]
+    """Return every trajectory in a source. The arguments are those of `load_problems`."""
+    rows = convert_rows(source, columns, trajectory_from_row, skip_bad_rows, on_row)
+    return [Trajectory(**fields) for fields in rows]
 
 
 def question_key(question: str) -> str:
@@ -97,12 +104,23 @@ def choose_problems(
     return list(kept.values()), dropped
 
 
-def is_worth_training_on(accuracy: float) -> bool:
-    """Say whether a problem can teach this model, given the share of its tries that were right.
+def draw_problems(problems: list[Problem], start: int, count: int, seed: int) -> list[Problem]:
+    """Return `count` problems from position `start` of RL's stream: one shuffle after another."""
+    epoch, offset = divmod(start, len(problems))
+    stream: list[Problem] = []
+    while len(stream) < offset + count:
+        rng = random.Random(f"{seed} {epoch}")  # no state to save, so a resume draws the same
+        stream += rng.sample(problems, len(problems))
+        epoch += 1
+    return stream[offset : offset + count]
 
-    RL learns from the difference between good and bad tries at one problem. If all are right, or
-    all are wrong, they differ only in calls and length, which says nothing about the answer.
-    `--filter-k 8` tries each problem 8 times before RL, and keeps those that pass this test.
+
+def is_worth_training_on(accuracy: float) -> bool:
+    """Say whether a problem can teach this model, given the model's accuracy on it.
+
+    RL learns from the difference between good and bad episodes of one problem. If all are right,
+    or all are wrong, they differ only in calls and length, which says nothing about the answer.
+    `--filter-k 8` samples each problem 8 times before RL, and keeps those that pass this test.
     """
     return 0 < accuracy < 1
 

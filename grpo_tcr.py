@@ -1,4 +1,4 @@
-"""grpo_tcr.py: from rewards to a loss. These are pure tensor functions.
+"""grpo_tcr.py: from rewards and logits to a loss. These are pure tensor functions.
 
 No one tells the model which of its tokens were good: an episode gets one reward. GRPO (group
 relative policy optimization) compares it with the rewards of the other episodes of that problem.
@@ -8,7 +8,7 @@ DemyAgent's recipe, GRPO-TCR, is named for three choices:
 
     Token-level loss   every token counts the same, whatever the length of its episode
     Clip-higher        a token's probability is pushed further up than down
-    Reward shaping     overlong episodes earn less, which is in reward.py
+    Reward shaping     overlong episodes are penalised, which is in reward.py
 
 Shapes: P problems with G episodes each; a batch of B episodes, padded to T tokens.
 """
@@ -38,10 +38,27 @@ def group_advantages(rewards: Tensor) -> Tensor:
     return (shifted - mean) / (std + 1e-6)
 
 
-# Why a ratio? The simplest loss for a token is -A * log p, where p is its probability. That is
-# right only for the weights that sampled the token. But a step splits its episodes among several
-# updates, so the later episodes meet weights that have moved. So we keep each token's "old"
-# probability, from when it was sampled, and use the loss -A * r, with the importance ratio
+def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Return the log-prob of each token, and the entropy at it. (M, vocabulary), (M,) -> (M,) each.
+
+    `logits[i]` is the model's output one position before `tokens[i]`. `policy.score` lines the two
+    up, and calls this on a few hundred of the model's tokens at a time, because logits are large.
+    """
+    logits = logits.float()
+    if temperature != 1:  # the sampler divided by it, so we must too
+        logits = logits / temperature
+    all_logprobs = logits.log_softmax(dim=-1)
+    del logits  # frees their memory
+    logprobs = all_logprobs.gather(dim=1, index=tokens[:, None])[:, 0]
+    with torch.no_grad():  # the entropy, -sum of p log p, is only logged
+        entropy = -all_logprobs.softmax(dim=-1).mul_(all_logprobs).sum(dim=-1)
+    return logprobs, entropy
+
+
+# Why a ratio? The plain policy gradient gives a token the loss -A * log p, where p is its
+# probability. That is right only on-policy: for the very weights that sampled the token. But a step
+# makes several updates, so its later minibatches meet weights that have moved. Importance sampling
+# corrects for that. We keep each token's "old" probability, and use the loss -A * r, with the ratio
 #
 #     r = p / p_old
 #
@@ -75,17 +92,18 @@ def policy_loss(
     clip_low: float = 0.2,
     clip_high: float = 0.28,
     dual_clip: float | None = 10.0,
-    total_tokens: int | None = None,  # N; update.py passes the count for the whole update
-    ref_logprobs: Tensor | None = None,  # this and the next three are for the variants
-    kl_coef: float = 0.0,
-    sampler_logprobs: Tensor | None = None,
+    total_tokens: int | None = None,  # N; train.py passes the count for the whole minibatch
+    sampler_logprobs: Tensor | None = None,  # (B, T) as the sampler reported them
     max_weight: float = 2.0,
+    ref_logprobs: Tensor | None = None,  # (B, T) for the KL term, which GRPO-TCR does not use
+    kl_coef: float = 0.0,
 ) -> tuple[Tensor, dict[str, float]]:
     """Return the loss, and some numbers for the log. The sum is over the model's own tokens:
 
-    loss = 1/N * sum of max(-A * r, -A * clip(r, 1 - clip_low, 1 + clip_high))
+    loss = 1/N * sum of w * max(-A * r, -A * clip(r, 1 - clip_low, 1 + clip_high))
 
-    Where A < 0, the dual clip also caps a token's term at -A * dual_clip.
+    Where A < 0, the dual clip also caps the max at -A * dual_clip. The importance weight w is
+    min(p_old / p_sampler, max_weight).
     """
     # Keep only the model's tokens, so that no others get a gradient. (B, T) -> (tokens,)
     mask = mask.bool()
@@ -110,14 +128,13 @@ def policy_loss(
     clipped_tokens = int((losses != unclipped_losses).sum())
     stats = {"clip_fraction": clipped_tokens / total_tokens, "kl": 0.0}
 
-    # Variant: the trainer has computed p_old itself. The sampler rounds differently, so it drew
-    # from a slightly different distribution. A second, capped ratio corrects for that.
+    # Where the trainer has computed p_old itself, the tokens were drawn from a slightly different
+    # distribution: the sampler's. w corrects for that. Where p_old is the sampler's own, w is 1.
     if sampler_logprobs is not None:
         weights = (old_logprobs - sampler_logprobs[mask]).exp()
         losses = losses * weights.clamp(max=max_weight)
 
-    # Variant: charge for drifting away from the reference, a frozen copy of the starting model.
-    # The drift is measured by the KL divergence.
+    # With --kl-coef: penalise the KL divergence from a frozen copy of the model that RL began with.
     if ref_logprobs is not None:
         kl = _kl_estimate(logprobs, ref_logprobs[mask])
         losses = losses + kl_coef * kl
@@ -132,14 +149,3 @@ def _kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
     """Estimate the KL divergence at each token: 0 where the models agree, and more elsewhere."""
     gap = (ref_logprobs - logprobs).clamp(-20, 20)
     return (gap.exp() - gap - 1).clamp(max=10)
-
-
-def episode_means(values: Tensor, mask: Tensor) -> Tensor:
-    """Average over the model's tokens of each episode. (B, T) -> (B, 1).
-
-    Variant: given such means, `policy_loss` treats a whole episode as one token, with one ratio.
-    That is the sequence-level loss of GRPO-SCR, which DemyAgent compares with GRPO-TCR.
-    """
-    mask = mask.bool()
-    sums = torch.where(mask, values, 0).sum(dim=1, keepdim=True)
-    return sums / mask.sum(dim=1, keepdim=True).clamp(min=1)

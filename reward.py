@@ -1,4 +1,4 @@
-r"""reward.py: what reward does an episode earn?
+r"""reward.py: what reward does an episode get?
 
 No learned model judges the reasoning. A program, the grader, checks the final answer, which the
 model writes as \boxed{408}. DemyAgent's reward is then a sum of three terms:
@@ -7,15 +7,14 @@ model writes as \boxed{408}. DemyAgent's reward is then a sum of three terms:
     tool       in a wrong episode, +0.1 for each call, up to +0.4
     overlong   0, but falling to -1 as the response uses up the last tokens of its budget
 
-So a short, wrong episode with two calls earns -1 + 0.2 + 0 = -0.8.
+So a short, wrong episode with two calls gets -1 + 0.2 + 0 = -0.8.
 """
 
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from graders.answers import accepted_answers, final_answer, is_correct, same_answer  # noqa: F401
-from graders.programs import passes_tests
+from nanotir.graders import is_correct, passes_tests
 
 _SCIENCE_TOLERANCE = 0.01  # physical constants and gold answers are rounded
 
@@ -42,18 +41,18 @@ def episode_reward(
 
 
 def outcome_reward(correct: bool, wrong: float = -1.0) -> float:
-    """Pay for a right answer. In the ZeroTIR paper this is the whole reward, with wrong=0."""
+    """Reward a right answer. In the ZeroTIR paper this is the whole reward, with wrong=0."""
     return 1.0 if correct else wrong
 
 
 def tool_reward(
     correct: bool, calls: int, *, bonus: float = 0.1, cap: float = 0.4, when_right: bool = False
 ) -> float:
-    """Pay a little for calls, so that the model keeps trying the tool while it still fails.
+    """Reward calls a little, so that the model keeps trying the tool while it still fails.
 
     In a group where all episodes are wrong, this small term can decide the advantages. The cap
-    keeps the model from making calls just for the pay. DemyAgent's formula pays in right episodes
-    too, but its code does not, and by default we follow the code.
+    keeps the model from making calls just for the bonus. DemyAgent's formula gives it to right
+    episodes too, but its code does not, and by default we follow the code.
     """
     if correct and not when_right:
         return 0.0
@@ -61,7 +60,7 @@ def tool_reward(
 
 
 def overlong_penalty(length: int, max_length: int, buffer: int) -> float:
-    """Charge for the last `buffer` tokens of the budget, to warn the model before it is cut off.
+    """Penalise the last `buffer` tokens of the budget, to warn the model before it is cut off.
 
     With max_length 100 and buffer 20:   80 tokens -> 0,   90 tokens -> -0.5,   100 tokens -> -1
     """
@@ -78,7 +77,7 @@ def grade(
     domain: str = "math",
     tests: Any = None,  # those of a code problem
     run: Callable[..., Any] | None = None,  # runs a program, as sandbox.py's `run_python` does
-    on_failure: Callable[[str], Any] = warnings.warn,  # told when a comparison breaks down
+    on_failure: Callable[[str], Any] = warnings.warn,  # told when the grader itself fails
 ) -> bool:
     """Say whether a reply is right. RL exploits any lenience, so a doubtful one is wrong."""
     # Code: the reply's last program must pass every test.

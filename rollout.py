@@ -1,6 +1,6 @@
 r"""rollout.py: let the model work on a problem, and run its code as it goes.
 
-Playing episodes is called a rollout. An episode is one growing list of token ids, and its mask
+Sampling episodes is called a rollout. An episode is one growing list of token ids, and its mask
 says who wrote each of them. In the demo, a call is a fenced block of Python:
 
     mask 0   the prompt          What is 12 * 34?
@@ -16,21 +16,21 @@ model to make results up. Each unbroken stretch of the model's tokens is called 
 Ids are appended and never rebuilt from text. Decoding and encoding again can split a word
 differently, and the model would then be trained on tokens that it did not sample.
 
-`run_episode` is the whole idea. `Rollout`, at the end, does the same for many episodes at once.
+`run_episode` is the loop of one episode. `Rollout`, at the end, drives many such loops at once.
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tqdm import tqdm
 
-from chat import PYTHON, Call, Chat
-from sampler import Completion, Request, Sampler
-from sandbox import Result, Sandbox
-from tools import Toolbox
+from nanotir.chat import PYTHON, Call, Chat
+from nanotir.sampler import Completion, Request, Sampler
+from nanotir.sandbox import Result, Sandbox
+from nanotir.tools import Toolbox
 
 # Why an episode ended. Whatever the reason, its last turn is graded, and it is trained on.
 Stop = Literal[
@@ -57,6 +57,15 @@ class Agent:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """How the tokens of a rollout are drawn."""
+
+    seed: int | str
+    temperature: float
+    top_p: float
+
+
+@dataclass(frozen=True)
 class ToolCall:
     """The record of a call, and of the reply that it got."""
 
@@ -64,14 +73,14 @@ class ToolCall:
     code: str
     output: str
     ok: bool
-    name: str = PYTHON  # which tool was called; see tools.py for adding others
+    name: str = PYTHON  # which tool was called; see nanotir/tools.py for adding others
     arguments: dict[str, Any] = field(default_factory=dict)  # another tool takes these, not code
     malformed: bool = False  # the call could not be read, so nothing ran
 
 
 @dataclass
 class Episode:
-    """One try at one problem. The first three lists have an entry for each token."""
+    """One attempt at one problem. The first three lists have an entry for each token."""
 
     tokens: list[int] = field(default_factory=list)
     mask: list[int] = field(default_factory=list)
@@ -85,36 +94,33 @@ class Episode:
     def response_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    def current_turn(self) -> list[int]:
+        """Return the tokens that the model has written since the prompt or the last tool output."""
+        start = len(self.tokens)
+        while self.mask[start - 1] == 1:
+            start -= 1
+        return self.tokens[start:]
+
 
 def run_episode(
-    agent: Agent,
-    question: str,
-    *,
-    seed: int | str,
-    temperature: float = 1.0,
-    top_p: float = 1.0,
-    watch: Callable[[Episode], None] | None = None,  # called before each generation, to print
-) -> Episode:
-    """Play one episode: generate, run the call, append its output, and go round again."""
-    episode = new_episode(agent.chat, question)
-    while episode.stop is None:
-        if watch:
-            watch(episode)
+    agent: Agent, episode: Episode, index: int, sampling: Sampling
+) -> Generator[Request | Call, Any, None]:
+    """Grow one episode to its end: generate, run the call, append its output, and repeat.
 
-        # The model writes until its end token, or until it runs out of tokens, or until something
-        # that could close a call, such as ```. `_find_call` then checks whether it did.
-        request = _next_request(agent, episode, seed, temperature, top_p)
-        completion = _generate(agent.sampler, request)
-        _append_completion(agent, episode, completion)
-
+    This is a generator. At each `yield` it hands `Rollout` a job and waits, while the other
+    episodes go on. `Rollout` then sends back the job's result, which is the value of the `yield`.
+    """
+    while True:
         call = _find_call(agent, episode)
         episode.stop = _stop_reason(agent, episode, call)
-
-        if call is not None and episode.stop is None:
-            result = _start_call(agent, call).result()  # waits for the code to end
-            _append_output(agent, episode, call, result)
-            episode.stop = _stop_reason(agent, episode, call=None)  # the output took tokens too
-    return episode
+        if episode.stop is not None:
+            return
+        if call is None:
+            completion = yield _next_request(agent, episode, index, sampling)  # for the sampler
+            _append_completion(agent, episode, completion)  # mask 1
+        else:
+            result = yield call  # for the sandbox
+            _append_output(agent, episode, call, result)  # mask 0
 
 
 def new_episode(chat: Chat, question: str) -> Episode:
@@ -125,36 +131,23 @@ def new_episode(chat: Chat, question: str) -> Episode:
     return episode
 
 
-def _next_request(
-    agent: Agent,
-    episode: Episode,
-    seed: int | str,
-    temperature: float,
-    top_p: float,
-    index: int = 0,
-) -> Request:
+def _next_request(agent: Agent, episode: Episode, index: int, sampling: Sampling) -> Request:
     """Describe what the sampler should continue, and where it should stop."""
     # Each request gets a seed of its own, or all the episodes of a group would be the same.
-    request_seed = random.Random(f"{seed} {index} {len(episode.tokens)}").getrandbits(63)
+    seed = random.Random(f"{sampling.seed} {index} {len(episode.tokens)}").getrandbits(63)
+    # A fenced call ends mid-reply, so the sampler must also stop at a fence. A stop that closes no
+    # call, such as the opening ```python, only leads to another request.
+    stop_strings = agent.chat.stop_strings(episode.reply, may_call=_may_call(agent, episode))
     return Request(
         id=index,
         tokens=episode.tokens,
         max_tokens=_tokens_left(agent, episode),
-        temperature=temperature,
-        top_p=top_p,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
         stop_ids=agent.chat.stop_ids,  # the end token
-        stop_strings=agent.chat.stop_strings(episode.reply, may_call=_may_call(agent, episode)),
-        seed=request_seed,
+        stop_strings=stop_strings,
+        seed=seed,
     )
-
-
-def _generate(sampler: Sampler, request: Request) -> Completion:
-    """Sample a token at a time until the request is complete."""
-    sampler.add(request)
-    finished: list[Completion] = []
-    while not finished:
-        finished = sampler.step()
-    return finished[0]
 
 
 def _append_completion(agent: Agent, episode: Episode, completion: Completion) -> None:
@@ -166,18 +159,21 @@ def _append_completion(agent: Agent, episode: Episode, completion: Completion) -
     if max(completion.tokens, default=0) >= len(agent.chat.tokenizer):
         episode.stop = "unknown_token"
         return
-    # A turn can take several completions, so look back to where it began.
-    turn_start = len(episode.tokens) - len(completion.tokens)
-    while episode.mask[turn_start - 1] == 1:
-        turn_start -= 1
-    turn = episode.tokens[turn_start:]
+    turn = episode.current_turn()  # it may span several completions
     if _wrote_end_token(agent, episode):
         turn = turn[:-1]  # that token is no part of the text
     episode.reply = agent.chat.decode(turn)
 
 
 def _find_call(agent: Agent, episode: Episode) -> Call | None:
-    """Return the call in the model's current turn, if it holds a whole one."""
+    """Return the call in the model's current turn, if it holds a whole one.
+
+    `chat` searches the turn's text, in one of two formats:
+
+        fenced   a closed ```python block, before any end token. Its content is the code
+        hermes   <tool_call>{"name": "code_interpreter", "arguments": {"code": ...}}</tool_call>,
+                 and then the end token. This is the paper's format
+    """
     if not _may_call(agent, episode):
         return None
     return agent.chat.find_call(episode.reply, ended=_wrote_end_token(agent, episode))
@@ -201,18 +197,6 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     return None
 
 
-def _start_call(agent: Agent, call: Call) -> Future[Result]:
-    """Start the call in the background. The future will hold its result."""
-    if call.error is not None:
-        # A malformed call (broken JSON, an unknown tool) is answered at once, like failed code.
-        refusal: Future[Result] = Future()
-        refusal.set_result(Result(stdout="", stderr=call.error, ok=False, timed_out=False))
-        return refusal
-    if call.name == PYTHON:
-        return agent.sandbox.submit(call.code)
-    return agent.toolbox.submit(call.name, call.arguments)
-
-
 def _append_output(agent: Agent, episode: Episode, call: Call, result: Result) -> None:
     """Append the tool's output, with mask 0.
 
@@ -220,17 +204,23 @@ def _append_output(agent: Agent, episode: Episode, call: Call, result: Result) -
     The error is its output: the model reads it, and may try again.
     """
     output = (result.stdout + result.stderr).rstrip()
-    malformed = call.error is not None
-    episode.calls.append(
-        ToolCall(call.prose, call.code, output, result.ok, call.name, call.arguments, malformed)
+    record = ToolCall(
+        prose=call.prose,
+        code=call.code,
+        output=output,
+        ok=result.ok,
+        name=call.name,
+        arguments=call.arguments,
+        malformed=call.error is not None,
     )
+    episode.calls.append(record)
     episode.reply = ""  # a new turn begins
     # Only a turn's first call runs. A model with several tools often makes more, so it is told.
     if call.notice and agent.toolbox.names:
         output += "\n" + call.notice
     if agent.budget_notice and len(episode.calls) == agent.max_calls:
         output += "\n" + agent.budget_notice
-    tokens = agent.chat.tool_reply(output)
+    tokens = agent.chat.tool_reply(output)  # an ```output block, or a `tool` message in hermes
     _append_masked(episode, tokens[: _tokens_left(agent, episode)])
 
 
@@ -270,9 +260,9 @@ def rollout(
     first_index: int = 0,  # each episode has an index, which goes into its seed
     watch: Callable[[Episode], None] | None = None,  # called often with episode 0, to print it
 ) -> list[Episode]:
-    """Play one episode for each question, and return them in that order."""
+    """Sample one episode for each question, and return them in that order."""
     episodes = [new_episode(agent.chat, question) for question in questions]
-    loop = Rollout(agent, seed, temperature, top_p)
+    loop = Rollout(agent, Sampling(seed, temperature, top_p))
     for index, episode in enumerate(episodes, start=first_index):
         loop.add(index, episode)
     with tqdm(desc=progress, total=len(episodes), leave=False, disable=progress is None) as bar:
@@ -286,61 +276,69 @@ def rollout(
 
 
 class Rollout:
-    """The episodes that are under way. Each is waiting either for the sampler or for its code."""
+    """Drives the episodes under way. Each is waiting either for the sampler or for its call."""
 
-    def __init__(self, agent: Agent, seed: int | str, temperature: float, top_p: float) -> None:
-        self.running: dict[int, Episode] = {}  # by index
-        self._calls: dict[int, tuple[Call, Future[Result]]] = {}  # code that is running, by index
+    def __init__(self, agent: Agent, sampling: Sampling) -> None:
         self._agent = agent
-        self._seed = seed
-        self._temperature = temperature
-        self._top_p = top_p
+        self._sampling = sampling
+        # These three are keyed by the episode's index.
+        self.running: dict[int, Episode] = {}
+        self._loops: dict[int, Generator[Request | Call, Any, None]] = {}
+        self._calls: dict[int, Future[Result]] = {}  # the calls that are running
 
     def add(self, index: int, episode: Episode) -> None:
         """Start a new episode, or take up a paused one. It grows in place."""
         self.running[index] = episode
-        self._advance(index)
+        self._loops[index] = run_episode(self._agent, episode, index, self._sampling)
+        self._resume(index, None)  # sending None starts a generator
 
     def step(self) -> None:
-        """Generate a token for each episode that wants one, and append any output that is ready.
-
-        A deterministic agent appends outputs only when all are ready. That is slower, but timing
-        no longer decides which episodes share a batch, so a run repeats bit for bit.
-        """
+        """Generate a token for each episode that wants one, and hand out what has finished."""
         agent = self._agent
         if agent.sampler.busy():
-            for completion in agent.sampler.step():
-                _append_completion(agent, self.running[completion.id], completion)
-                self._advance(completion.id)
+            for completion in agent.sampler.step():  # the requests that this token has finished
+                self._resume(completion.id, completion)
+            # With --deterministic, tool outputs wait until the sampler is idle and all are ready.
+            # Timing then cannot decide which episodes share a batch, so a run repeats exactly.
             if agent.deterministic:
                 return
-        else:  # every episode is waiting for its code
-            futures = [future for _, future in self._calls.values()]
-            wait(futures, return_when=ALL_COMPLETED if agent.deterministic else FIRST_COMPLETED)
+        else:  # every episode is waiting for its call
+            until = ALL_COMPLETED if agent.deterministic else FIRST_COMPLETED
+            wait(self._calls.values(), return_when=until)
 
-        for index, (call, future) in list(self._calls.items()):
+        for index, future in list(self._calls.items()):
             if future.done():
                 del self._calls[index]
-                _append_output(agent, self.running[index], call, future.result())
-                self._advance(index)
+                self._resume(index, future.result())
 
     def pause(self) -> None:
         """Stop generating, so that --max-age can finish slow episodes in a later step."""
         for completion in self._agent.sampler.pause():
             _append_completion(self._agent, self.running[completion.id], completion)
         self.running = {}
+        self._loops = {}
 
-    def _advance(self, index: int) -> None:
-        """End the episode, or ask the sampler for more, or start its call. This never waits."""
-        agent, episode = self._agent, self.running[index]
-        call = _find_call(agent, episode)
-        episode.stop = _stop_reason(agent, episode, call)
-        if episode.stop is not None:
+    def _resume(self, index: int, result: Completion | Result | None) -> None:
+        """Send a result into an episode's `run_episode`, and start the job that it yields next."""
+        try:
+            job = self._loops[index].send(result)
+        except StopIteration:  # `run_episode` has returned
             del self.running[index]
-        elif call is None:
-            request = _next_request(
-                agent, episode, self._seed, self._temperature, self._top_p, index
-            )
-            agent.sampler.add(request)
+            del self._loops[index]
+            return
+        if isinstance(job, Request):
+            self._agent.sampler.add(job)
         elif index not in self._calls:  # after a pause, the call is running already
-            self._calls[index] = (call, _start_call(agent, call))
+            self._calls[index] = _start_call(self._agent, job)
+
+
+def _start_call(agent: Agent, call: Call) -> Future[Result]:
+    """Start the call in the background. The future will hold its result."""
+    if call.error is not None:
+        # A malformed call (broken JSON, an unknown tool) is answered at once, like failed code.
+        refusal: Future[Result] = Future()
+        refusal.set_result(Result(stdout="", stderr=call.error, ok=False, timed_out=False))
+        return refusal
+    if call.name == PYTHON:
+        return agent.sandbox.submit(call.code)
+    return agent.toolbox.submit(call.name, call.arguments)

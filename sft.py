@@ -13,28 +13,30 @@ train.py runs this stage. To run it alone:
 
 import math
 import random
+import sys
 from collections import Counter
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
-from chat import Chat
-from checkpoint import Checkpoint
-from data import Trajectory, question_key
-from packing import pack
-from policy import Policy
-from ranks import sum_over_ranks
-from recipes import Config
-from reward import grade
-from runlog import report_examples
-from sampler import check_model
+from nanotir.chat import Chat
+from nanotir.console import report_examples
+from nanotir.data import Trajectory, question_key
+from nanotir.flags import run_command
+from nanotir.model_checks import check_model
+from nanotir.packing import Row, micro_batches
+from nanotir.policy import Policy
+from nanotir.ranks import sum_over_ranks
+from nanotir.recipes import Config
+from nanotir.reward import grade
+from nanotir.run.checkpoint import Checkpoint
+from nanotir.run.pipeline import sft_alone
 
-_Example = tuple[list[int], list[int]]  # a trajectory's tokens, and their mask
 
-
-def sft(policy: Policy, examples: list[_Example], cfg: Config, folder: Path) -> None:
-    """Fine-tune `policy` on the examples. Checkpoints go into the run's `folder`."""
+def sft(policy: Policy, examples: list[Row], cfg: Config, folder: Path) -> None:
+    """Fine-tune `policy` on what `make_examples` made. Checkpoints go into the run's `folder`."""
     minibatches = _shuffled_minibatches(examples, cfg)
     steps = len(minibatches)  # SFT samples nothing, so here a step is simply one update
     policy.reset_optimizer(betas=(0.9, 0.95))
@@ -59,19 +61,19 @@ def sft(policy: Policy, examples: list[_Example], cfg: Config, folder: Path) -> 
     )
 
 
-def _backward(policy: Policy, minibatch: list[_Example], cfg: Config) -> float:
+def _backward(policy: Policy, minibatch: list[Row], cfg: Config) -> float:
     """Leave the gradient of the mean cross-entropy in `policy`, and return that loss."""
-    total_tokens = sum(sum(mask) for _, mask in minibatch)
+    total_tokens = sum(sum(row["mask"]) for row in minibatch)
     total_loss = 0.0
-    for batch in pack(minibatch, cfg.micro_batch_tokens):  # pieces that fit in memory
-        logprobs, _entropy = policy.score(batch)  # log p of each token; 0 where its mask is 0
+    for micro in micro_batches(minibatch, cfg.micro_batch_tokens):  # this rank's share, in pieces
+        logprobs, _entropy = policy.score(micro.batch)  # log p of each token; 0 where its mask is 0
         loss = -logprobs.sum() / total_tokens
         policy.backward(loss)  # the gradients of the pieces add up
         total_loss += loss.item()
     return sum_over_ranks(total_loss)
 
 
-def _shuffled_minibatches(examples: list[_Example], cfg: Config) -> list[list[_Example]]:
+def _shuffled_minibatches(examples: list[Row], cfg: Config) -> list[list[Row]]:
     rng = random.Random(cfg.seed)
     minibatches = []
     for _ in range(cfg.sft_epochs):
@@ -94,7 +96,7 @@ def make_examples(
     chat: Chat,
     held_out: Collection[str],  # the question keys of the evaluation problems
     cfg: Config,
-) -> list[_Example]:
+) -> list[Row]:
     """Turn the trajectories that are worth imitating into tokens and masks."""
     context_length = check_model(cfg.model)
     max_tokens = min(cfg.sft_max_tokens, context_length)
@@ -117,12 +119,10 @@ def make_examples(
         elif len(tokens) > max_tokens:
             dropped[f"over {max_tokens} tokens, see --sft-max-tokens"] += 1
         else:
-            examples.append((tokens, mask))
+            examples.append(Row(tokens=tokens, mask=mask))
     report_examples(trajectories, examples, dropped, cfg)
     return examples
 
 
 if __name__ == "__main__":
-    from run import run_as_command, sft_alone  # not at the top, because run.py imports this file
-
-    run_as_command(sft_alone)
+    run_command(partial(sft_alone, make_examples, sft), sys.argv)

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from launch import ROOT, percent_with_interval
 
-from readers.stored import read_json_lines
+from nanotir.files import read_json_lines
 
 
 def run(script: str, out: Path, last_file: str, *flags: object) -> Path:

@@ -25,7 +25,7 @@ import numpy as np
 from launch import ROOT, curves, draw, launch, print_table, read_rows
 from matplotlib.figure import Figure
 
-from readers.stored import write_json_lines
+from nanotir.files import write_json_lines
 
 SAMPLES = ROOT / "samples"
 SUMS = SAMPLES / "arithmetic_train.jsonl"

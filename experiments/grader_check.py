@@ -19,10 +19,11 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from data import load_problems, load_trajectories  # noqa: E402
-from graders.answers import is_readable  # noqa: E402
-from reward import final_answer, is_correct, passes_tests  # noqa: E402
-from sandbox import Sandbox  # noqa: E402
+from nanotir.data import load_problems, load_trajectories  # noqa: E402
+from nanotir.graders import final_answer, passes_tests  # noqa: E402
+from nanotir.graders.answers import is_readable  # noqa: E402
+from nanotir.reward import is_correct  # noqa: E402
+from nanotir.sandbox import Sandbox  # noqa: E402
 
 EMPTY_BODIES = {
     "empty body": "pass",

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from evaluate import interval  # noqa: E402
-from readers.stored import read_json_lines  # noqa: E402
-from report import curve_value  # noqa: E402
+from nanotir.files import read_json_lines  # noqa: E402
+from nanotir.reporting.page import curve_value  # noqa: E402
+from nanotir.rl.evaluation import interval  # noqa: E402
 
 
 def launch(script: str, size: str, *flags: object) -> None:

@@ -31,8 +31,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from ranks import best_device, compute_dtype  # noqa: E402
-from sampler import Request, TransformersSampler  # noqa: E402
+from nanotir.ranks import best_device, compute_dtype  # noqa: E402
+from nanotir.sampler import Request, TransformersSampler  # noqa: E402
 
 FIELDS = (
     "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads "

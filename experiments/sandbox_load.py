@@ -22,7 +22,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from sandbox import Sandbox  # noqa: E402
+from nanotir.sandbox import Sandbox  # noqa: E402
 
 PLAIN = "print(sum(range(1000)))"
 SYMPY = "import sympy\nx = sympy.Symbol('x')\nprint(sympy.factor(x**2 - 1))"

@@ -24,14 +24,16 @@ from typing import Any
 import torch
 from speed_workload import WORKLOADS, Meter, problems, settings, teach
 
-import pool
-from agent import load_agent, load_chat
-from policy import Policy
-from ranks import compute_dtype, joined, own_cores
-from recipes import Config, exit_on_bad_input, parse_config
-from runlog import RunLog
-from train import train_rl
-from vllm_sampler import why_not_vllm
+from nanotir.errors import checking_input, exit_on_error
+from nanotir.flags import parse_config
+from nanotir.policy import Policy
+from nanotir.ranks import compute_dtype, joined, own_cores
+from nanotir.recipes import Config
+from nanotir.rl import grading
+from nanotir.run.agent import load_agent, load_chat
+from nanotir.run.folder import RunLog
+from nanotir.sampler.vllm_setup import why_not_vllm
+from nanotir.train import train_rl
 
 Step = dict[str, float]
 PARTS = ("sampling", "tool", "grading", "update", "weight_sync")
@@ -56,26 +58,16 @@ _PART_OF_SAMPLER_METHOD = {
 }
 
 
-def run_ours(meter: Meter, cfg: Config, tool_seconds: float = 0.0) -> None:
+def run_ours(meter: Meter, cfg: Config) -> None:
     """Run the real `train_rl`, with clocks around its parts."""
     chat = load_chat(cfg)
     agent: Any = load_agent(cfg, chat)
     policy = Policy(cfg.model, compute_dtype(cfg.dtype))
     episodes = cfg.problems_per_step * cfg.group_size
-    submit = agent.sandbox.submit
 
-    def submit_slowly(code: str) -> Any:
-        return submit(f"import time; time.sleep({tool_seconds})\n{code}")
-
-    def count_tokens(_module: Any, inputs: Any) -> None:
-        meter.totals["computed_tokens"] += inputs[0].numel()
-
-    if tool_seconds:
-        agent.sandbox.submit = submit_slowly
     for method, part in _PART_OF_SAMPLER_METHOD.items():
         setattr(agent.sampler, method, meter.timed(part, getattr(agent.sampler, method)))
-    pool.judge_all = meter.timed("grading", pool.judge_all)
-    policy.model.get_input_embeddings().register_forward_pre_hook(count_tokens)
+    grading.judge_all = meter.timed("grading", grading.judge_all)
 
     class Log(RunLog):
         def write_episodes(self, name: str, records: Any) -> None:
@@ -84,7 +76,7 @@ def run_ours(meter: Meter, cfg: Config, tool_seconds: float = 0.0) -> None:
             prompt = sum(record["prompt_length"] for record in records) / len(records)
             meter.totals["prompt_tokens"] += round(prompt * cfg.problems_per_step * cfg.group_size)
 
-        def write_step(self, metrics: dict[str, Any]) -> None:
+        def write_step(self, metrics: dict[str, Any], *_: Any) -> None:
             totals = meter.totals
             totals["calls"] += round(metrics["tool_calls"] * episodes)
             totals["response_tokens"] += round(metrics["response_tokens"] * episodes)
@@ -189,7 +181,7 @@ def main() -> None:
         "--trl-micro-batch", type=int, default=32 if torch.cuda.is_available() else 4
     )
     args, flags = parser.parse_known_args()
-    with exit_on_bad_input():
+    with exit_on_error(), checking_input():
         cfg = parse_config(flags, DEFAULTS)
         try:
             from speed_trl import trl_settings

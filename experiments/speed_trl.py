@@ -10,10 +10,10 @@ from speed_workload import Meter, problems
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from ranks import compute_dtype, own_cores
-from recipes import Config
-from reward import is_correct, outcome_reward, overlong_penalty
-from sandbox import Sandbox
+from nanotir.ranks import compute_dtype, own_cores
+from nanotir.recipes import Config
+from nanotir.reward import is_correct, outcome_reward, overlong_penalty
+from nanotir.sandbox import Sandbox
 
 GENERATION: dict[str, dict[str, Any]] = {
     "generate": {},

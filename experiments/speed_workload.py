@@ -19,12 +19,13 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from chat import Chat, call_message  # noqa: E402
-from data import Problem  # noqa: E402
-from policy import Policy  # noqa: E402
-from ranks import compute_dtype  # noqa: E402
-from recipes import Config  # noqa: E402
-from sft import sft  # noqa: E402
+from nanotir.chat import Chat, call_message  # noqa: E402
+from nanotir.data import Problem  # noqa: E402
+from nanotir.packing import Row  # noqa: E402
+from nanotir.policy import Policy  # noqa: E402
+from nanotir.ranks import compute_dtype  # noqa: E402
+from nanotir.recipes import Config  # noqa: E402
+from nanotir.sft import sft  # noqa: E402
 
 WORKLOADS = {"one-call": 1, "four-call": 4}
 WORDS = "red big new old top low net sum raw end mid odd".split()
@@ -72,7 +73,8 @@ def teach(cfg: Config, folder: Path) -> None:
     for number in range(cfg.sft_batch * (cfg.sft_max_steps or 1)):
         calls = 1 if number % 2 == 0 else 4
         _, messages = solved(calls, rng)
-        examples.append(chat.encode(messages))
+        tokens, mask = chat.encode(messages)
+        examples.append(Row(tokens=tokens, mask=mask))
     policy = Policy(cfg.model, compute_dtype(cfg.dtype))
     sft(policy, examples, cfg, folder)
     policy.save(folder / "sft", tokenizer, chat.stop_ids)

@@ -27,8 +27,8 @@ import numpy as np
 from launch import ROOT, curves, draw, launch, percent_with_interval, print_table, read_rows
 from scipy import stats
 
-from data import load_problems
-from readers.stored import write_json_lines
+from nanotir.data import load_problems
+from nanotir.files import write_json_lines
 
 TEACHER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 STUDENT = "HuggingFaceTB/SmolLM2-360M-Instruct"

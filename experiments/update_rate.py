@@ -28,10 +28,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from policy import Policy  # noqa: E402
-from ranks import RANK, RANKS, best_device, compute_dtype, gather, joined  # noqa: E402
-from recipes import Config  # noqa: E402
-from update import Row, backward  # noqa: E402
+from nanotir.packing import Row  # noqa: E402
+from nanotir.policy import Policy  # noqa: E402
+from nanotir.ranks import RANK, RANKS, best_device, compute_dtype, gather, joined  # noqa: E402
+from nanotir.recipes import Config  # noqa: E402
+from nanotir.rl.models import Models  # noqa: E402
+from nanotir.train import backward  # noqa: E402
 
 SIZES = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
@@ -139,7 +141,8 @@ def load_plain(config: Any, dtype: torch.dtype, cudnn: bool) -> Backward:
 def load_ours(folder: str, dtype: torch.dtype, compile: bool) -> Backward:
     """Return the backward pass of a run's update."""
     policy = Policy(folder, dtype, gradient_checkpointing=True, compile=compile)
-    return partial(backward, policy, None, cfg=Config(micro_batch_tokens=MICRO_BATCH_TOKENS))
+    cfg = Config(micro_batch_tokens=MICRO_BATCH_TOKENS, recompute_old_logprobs=True)
+    return partial(backward, Models(policy), cfg=cfg, is_first_update=True)
 
 
 def measure(run: Backward, config: Any, workload: Workload, peak_rate: float) -> str:

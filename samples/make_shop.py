@@ -17,10 +17,10 @@ from typing import Any
 SAMPLES = Path(__file__).resolve().parent
 sys.path.insert(0, str(SAMPLES.parent))
 
-from chat import call_message, named_call_message  # noqa: E402
-from readers.stored import write_json_lines  # noqa: E402
-from sandbox import run_python  # noqa: E402
-from tools import Toolbox, load_tools  # noqa: E402
+from nanotir.chat import call_message, named_call_message  # noqa: E402
+from nanotir.files import write_json_lines  # noqa: E402
+from nanotir.sandbox import run_python  # noqa: E402
+from nanotir.tools import Toolbox, load_tools  # noqa: E402
 
 NAMES = "Ada Ben Chen Dara Emil Gus Hana Ivan Jo Lena Mia Omar Raj Sam".split()
 COLOURS = "black blue brown green grey orange pink purple red silver white yellow".split()

@@ -10,11 +10,11 @@ import pytest
 import torch
 from helpers import ROOT, save_tiny_model, trajectory
 
-from chat import Chat
-from policy import Policy
-from recipes import Config
-from sandbox import Sandbox
-from sft import make_examples, sft
+from nanotir.chat import Chat
+from nanotir.policy import Policy
+from nanotir.recipes import Config
+from nanotir.sandbox import Sandbox
+from nanotir.sft import make_examples, sft
 
 
 def pytest_configure():

@@ -10,15 +10,16 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from chat import call_message
-from data import Trajectory
-from rollout import Agent, rollout, run_episode
-from sampler import Completion
+from nanotir.chat import call_message
+from nanotir.data import Problem, Trajectory
+from nanotir.rollout import Agent, Episode, rollout
+from nanotir.sampler import Completion
 
 ROOT = Path(__file__).resolve().parent.parent
 LAUNCH = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -110,6 +111,10 @@ class ScriptedSampler:
         requests, self.queue = self.queue, []
         return [self.complete(request) for request in requests]
 
+    def pause(self):
+        requests, self.queue = self.queue, []
+        return [Completion(request.id, [], [], "paused") for request in requests]
+
     def complete(self, request):
         turn = self.scripts[request.id].pop(0)
         tokens = ids(self.chat, turn) if isinstance(turn, str) else turn
@@ -124,13 +129,13 @@ class ScriptedSampler:
 
 
 def play(chat, sandbox, *scripts, max_tokens=2000, max_calls=3, notice=""):
-    """Play the scripts with the real sandbox. The batched loop and the plain one must agree."""
+    """Play the scripts with the real sandbox. Each must end as it would alone."""
     sampler = ScriptedSampler(chat, scripts)
     agent = Agent(chat, sampler, sandbox, max_tokens, max_calls, budget_notice=notice)
     episodes = rollout(agent, ["Q?"] * len(scripts), seed=0)
     for script, episode in zip(scripts, episodes, strict=True):
         alone = replace(agent, sampler=ScriptedSampler(chat, [script]))
-        assert run_episode(alone, "Q?", seed=0) == episode
+        assert rollout(alone, ["Q?"], seed=0) == [episode]
     return episodes, sampler
 
 
@@ -143,21 +148,73 @@ def drain(sampler, *requests):
     return sorted(done, key=lambda completion: completion.id)
 
 
-def plain_logprobs(model, tokens, temperature=1.0):
-    """Log-probs of tokens[1:], from the lesson's plain scorer on that one sequence."""
-    from update import token_logprobs  # not at the top: a `Job` must set its rank before this
+def padded_logprobs(model, tokens, temperature=1.0):
+    """Each token's log-prob by transformers alone, with no packing. (B, T) -> (B, T)."""
+    logprobs = (model(tokens).logits.float() / temperature).log_softmax(dim=-1)
+    scores = logprobs[:, :-1].gather(dim=-1, index=tokens[:, 1:, None])[:, :, 0]
+    return torch.nn.functional.pad(scores, (1, 0))  # nothing predicts the first token
 
+
+def plain_logprobs(model, tokens, temperature=1.0):
+    """The log-probs of tokens[1:], for one sequence."""
     row = torch.tensor([tokens], device=model.device)
-    return token_logprobs(model, row, temperature)[0, 1:].cpu()
+    return padded_logprobs(model, row, temperature)[0, 1:].cpu()
+
+
+def batch_of(sequences):
+    """Pack pairs of tokens and mask into one batch."""
+    from nanotir.packing import make_batch  # not at the top: a `Job` must set its rank first
+
+    return make_batch([{"tokens": tokens, "mask": mask} for tokens, mask in sequences])
+
+
+def whole_batch(tokens):
+    return batch_of([(tokens, [1] * len(tokens))])
 
 
 def train_once(policy, lr=1e-2):
     """Take one real update, which makes a fixed sequence more likely."""
-    from packing import pack_whole  # not at the top, for the same reason
-
-    logprobs, _ = policy.score(pack_whole([list(range(20, 40))]))
+    logprobs, _ = policy.score(whole_batch(list(range(20, 40))))
     policy.backward(-logprobs.mean())
     policy.step(lr=lr, max_grad_norm=1.0)
+
+
+def majority(answers, gold):
+    """The maj@k of replies that box these answers. None boxes nothing."""
+    from nanotir.rl.evaluation import _vote  # not at the top, for the same reason
+    from nanotir.rl.grading import Group, judge
+
+    problem = Problem("Q?", gold)
+    episodes = [Episode(reply=f"\\boxed{{{answer}}}" if answer else "") for answer in answers]
+    return _vote(Group(problem, episodes, [judge(problem, one, None) for one in episodes]))
+
+
+def make_updates_once(models, minibatches, cfg, step=1):
+    """Put minibatches through train.py's `make_updates`, and return the stats of each."""
+    from nanotir.train import make_updates  # not at the top, for the same reason
+
+    stats = []
+    run = SimpleNamespace(models=models, step=step, is_first_update=True)
+    run.minibatches_left = lambda: minibatches
+
+    def record_update(one):
+        stats.append(one)
+        run.is_first_update = False
+
+    run.record_update = record_update
+    make_updates(run, cfg)
+    return stats
+
+
+def token_level_rows(models, groups, cfg):
+    """The rows of graded groups, with the advantages of PPO or Reinforce++."""
+    from nanotir.rl.ppo import add_token_advantages  # not at the top, for the same reason
+    from nanotir.train import group_rewards, make_row
+
+    cfg = replace(cfg, group_size=len(groups[0].episodes))
+    rows = [make_row(episode, cfg) for group in groups for episode in group.episodes]
+    add_token_advantages(models, rows, group_rewards(groups, 1, cfg), cfg)
+    return rows
 
 
 def assert_matches(model, request, completion, tolerance=1e-4):

@@ -9,18 +9,19 @@ from pathlib import Path
 import pytest
 import torch
 import torch._inductor.config
+from helpers import make_updates_once, padded_logprobs, token_level_rows, whole_batch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import policy as policy_module
-from advantages import make_rows
-from judge import Group, Verdict
-from packing import micro_batches, padded
-from policy import Policy, _whole, pack
-from ranks import RANK, RANKS, TrainingError, gather, joined, own_cores, share
-from recipes import Config
-from rollout import Episode
-from update import backward, load_models, recompute_old_logprobs, token_logprobs
-from update import update as do_update
+from nanotir.errors import TrainingError
+from nanotir.packing import micro_batches, padded
+from nanotir.policy import Policy, scorer
+from nanotir.policy.fsdp import whole
+from nanotir.ranks import RANK, RANKS, gather, joined, own_cores, share
+from nanotir.recipes import Config
+from nanotir.rl.grading import Group, Verdict
+from nanotir.rl.models import Models, load_models, score_rows
+from nanotir.rollout import Episode
+from nanotir.train import backward
 
 # The (length, advantage) of each row. Each is a micro-batch, and these are dealt to the ranks.
 UPDATES = {
@@ -45,12 +46,13 @@ def update(model):
             for length, advantage in shapes
         ]
         policy = Policy(model, torch.float32, 0.01, gradient_checkpointing=True)
-        recompute_old_logprobs(policy, [[], rows], cfg)
-        stats = backward(policy, None, rows, cfg)
+        for row, logprobs in zip(rows, score_rows(policy, rows, cfg), strict=True):
+            row["old_logprobs"] = logprobs
+        stats = backward(Models(policy), rows, cfg)
         named = dict(policy.model.named_parameters())
-        grads = {n: _whole(w.grad).clone() for n, w in named.items() if w.grad is not None}
+        grads = {n: whole(w.grad).clone() for n, w in named.items() if w.grad is not None}
         norm = policy.step(1e-4, max_grad_norm=0.1)
-        state = {n: _whole(tensor).clone() for n, tensor in policy.state().items()}
+        state = {n: whole(tensor).clone() for n, tensor in policy.state().items()}
         results[name] = {"stats": stats, "grads": grads, "norm": norm, "state": state}
         if name == "unequal tokens":
             policy.save(Path(f"export-{RANKS}"), AutoTokenizer.from_pretrained(model), [2])
@@ -58,8 +60,8 @@ def update(model):
             held = gather(sum(tensor.numel() for tensor in own))
 
     policy, cfg = Policy(model, torch.bfloat16, 0, True), Config(micro_batch_tokens=1, clip_high=99)
-    backward(policy, None, [row | {"advantages": [1.0] * len(row["mask"])} for row in rows], cfg)
-    grad = torch.cat([_whole(weight.grad).flatten() for weight in policy.model.parameters()])
+    backward(Models(policy), [row | {"advantages": [1.0] * len(row["mask"])} for row in rows], cfg)
+    grad = torch.cat([whole(weight.grad).flatten() for weight in policy.model.parameters()])
     policy.step(1e-4, 1.0)
     bfloat16 = {"grad": grad, "dtypes": {str(t.dtype) for t in policy.state().values()}}
 
@@ -69,9 +71,9 @@ def update(model):
     for advantages in ([1e6, 1.0], [1.0, 1.0]):
         pairs = zip(rows, advantages, strict=True)
         changed = [row | {"advantages": [one] * len(row["mask"])} for row, one in pairs]
-        backward(policy, None, changed, cfg)
+        backward(Models(policy), changed, cfg)
         norms.append(policy.step(1e-4, 1.0))
-    float16 = {"norms": norms, "scales": gather(policy.loss_scale_state()["factor"])}
+    float16 = {"norms": norms, "scales": gather(policy.loss_scaler.get_scale())}
 
     if RANK == 0:
         saved = {"updates": results, "held": held, "bfloat16": bfloat16, "float16": float16}
@@ -87,7 +89,7 @@ def compiled(model):
         return [dict(vars(owner)) for owner in (family, *map(type, plain.modules()))]
 
     torch._inductor.config.cpp.vec_isa_ok = False  # trying out vector instructions takes long
-    policy_module.LOGITS_CHUNK, policy_module._MAX_KEPT_LOGITS = 16, 0
+    scorer.LOGITS_CHUNK, scorer._MAX_KEPT_LOGITS = 16, 0
     code_before = code_of_transformers()
     policy = Policy(model, torch.float32, gradient_checkpointing=True, compile=True)
     # The groups differ in their lengths and in how many branches they have.
@@ -98,7 +100,7 @@ def compiled(model):
             reply = [first, *rng.choices(range(256), k=reply_tokens - 1)]
             rows.append({"tokens": prompt + reply, "mask": [0] * len(prompt) + [1] * len(reply)})
         tokens, mask = (padded([row[name] for row in rows]) for name in ("tokens", "mask"))
-        expected = token_logprobs(plain, tokens, 0.7) * mask
+        expected = padded_logprobs(plain, tokens, 0.7) * mask
         expected.sum().backward()
         with torch.compiler.set_stance("fail_on_recompile" if seed > 0 else "default"):
             for micro in micro_batches(rows, 999, has_kl=True):
@@ -107,12 +109,12 @@ def compiled(model):
                 policy.backward(logprobs.sum())
 
     # Rank 1 is left over, and scores no token at all.
-    (batch,) = pack([(rows[0]["tokens"], rows[0]["mask"])], 999)
-    policy.backward(policy.score(batch, 0.7)[0].sum())
-    (token_logprobs(plain, tokens[:1], 0.7) * mask[:1]).sum().backward()
+    (micro,) = micro_batches(rows[:1], 999)
+    policy.backward(policy.score(micro.batch, 0.7)[0].sum())
+    (padded_logprobs(plain, tokens[:1], 0.7) * mask[:1]).sum().backward()
 
     expected_grads = {name: weight.grad for name, weight in plain.named_parameters()}
-    grads = {name: _whole(weight.grad) for name, weight in policy.model.named_parameters()}
+    grads = {name: whole(weight.grad) for name, weight in policy.model.named_parameters()}
     torch.testing.assert_close(grads, expected_grads, atol=1e-3, rtol=1e-4)
     assert {name.partition("/")[0] for name in policy.state()} == set(expected_grads)
     for before, after in zip(code_before, code_of_transformers(), strict=True):
@@ -129,8 +131,8 @@ def critic(model):
     episodes = [Episode(list(range(n)), [0] + [1] * (n - 1), [-6.0] * n) for n in (9, 4, 20)]
     groups = [Group(None, episodes, [Verdict(1.0), Verdict(0.0), Verdict(0.0)])]
     for step in (1, 2):
-        rows = make_rows(models, groups, step, cfg)
-        stats = do_update(models, rows, step, cfg)
+        rows = token_level_rows(models, groups, cfg)
+        (stats,) = make_updates_once(models, [rows], cfg, step)
     own = [t.to_local() if RANKS > 1 else t for t in models.critic.state().values() if t.dim()]
     if RANK == 0:
         held = sum(tensor.numel() for tensor in own)
@@ -146,9 +148,9 @@ def load(*models):
         torch.testing.assert_close(
             dict(policy.weights()), dict(plain.named_parameters()), atol=0, rtol=0
         )
-        (batch,) = pack([(tokens, [1] * len(tokens))] * RANKS, max_tokens=1)
+        batch = whole_batch(tokens)
         torch.testing.assert_close(
-            policy.score(batch)[0], token_logprobs(plain, batch.tokens[None])
+            policy.score(batch)[0], padded_logprobs(plain, batch.tokens[None])
         )
 
 
@@ -158,16 +160,14 @@ def faults(model, refused_model):
         Policy(refused_model, torch.float32)
 
     policy = Policy(model, torch.float32)
-    before = {name: _whole(tensor).clone() for name, tensor in policy.state().items()}
+    before = {name: whole(tensor).clone() for name, tensor in policy.state().items()}
     with pytest.raises(TrainingError):
         for _ in range(3):
-            for batch in pack([([1, 2, 3], [1, 1, 1])], 99):
-                policy.backward(policy.score(batch)[0].sum())
+            policy.backward(policy.score(whole_batch([1, 2, 3]))[0].sum())
             if RANK == 1:
                 next(policy.model.parameters()).grad.to_local()[0, 0] = torch.nan
             policy.step(1e-2, 1.0)
-    assert policy.skipped_updates == 3
-    assert all(_whole(tensor).equal(before[name]) for name, tensor in policy.state().items())
+    assert all(whole(tensor).equal(before[name]) for name, tensor in policy.state().items())
 
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     with pytest.raises(OSError, match="File too large"):

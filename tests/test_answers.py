@@ -4,13 +4,12 @@ from decimal import Decimal
 from fractions import Fraction
 
 import pytest
-from helpers import ROOT, read_jsonl
+from helpers import ROOT, majority, read_jsonl
 
-from data import load_problems
-from evaluate import majority
-from graders import _helper
-from graders.answers import final_answer, is_correct, is_readable, same_answer
-from reward import grade
+from nanotir.data import load_problems
+from nanotir.graders import _helper
+from nanotir.graders.answers import final_answer, is_correct, is_readable, same_answer
+from nanotir.reward import grade
 
 LINES = (ROOT / "tests" / "grader_rules.txt").read_text("utf-8").splitlines()
 RULES = [line for line in LINES if line and not line.startswith("#")]

@@ -3,11 +3,11 @@ import sys
 import pytest
 from helpers import END, ScriptedSampler, call_text, save_tiny_model
 
-from ask import ask
-from evaluate import load_agent, load_chat
-from recipes import Config
-from rollout import Agent, rollout
-from sampler import Completion
+from nanotir.recipes import Config
+from nanotir.rollout import Agent, rollout
+from nanotir.run.agent import load_agent, load_chat
+from nanotir.run.ask import ask
+from nanotir.sampler import Completion
 
 
 def test_one_episode_is_shown_and_nothing_is_saved(run, taught, tmp_path, capsys):

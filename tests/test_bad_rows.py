@@ -6,7 +6,7 @@ import random
 import pytest
 from helpers import run_script, write_jsonl
 
-from data import Problem, load_problems, load_trajectories
+from nanotir.data import Problem, load_problems, load_trajectories
 
 GOOD = [{"question": f"Q{n}", "answer": n} for n in range(3)]
 EXPECTED = [Problem(f"Q{n}", str(n)) for n in range(3)]

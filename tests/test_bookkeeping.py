@@ -1,30 +1,26 @@
-"""Arrays on disk and between ranks, and the quick ways to the same rows, against the plain ways."""
+"""Notes on disk, and the quick ways to the same rows, against the plain ways."""
 
 import json
 import math
-import pickle
 import random
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import pytest
 import torch
-from helpers import Job
 from test_pool import make_pool, some_are_slow
 
-import pool
-from advantages import token_level_rows
-from checkpoint import Checkpoint, read_progress
-from data import Problem
-from judge import Group, Verdict
-from packing import padded
-from policy import Policy
-from ppo import Critic, gae, reinforce_advantages, token_rewards, whiten
-from ranks import TrainingError
-from readers.arrays import read_npz, write_npz
-from recipes import Config
-from rollout import Episode, ToolCall
-from runlog import episode_record
-from update import Models, score_rows
+from nanotir.data import Problem
+from nanotir.errors import TrainingError
+from nanotir.packing import padded
+from nanotir.policy import Policy
+from nanotir.recipes import Config
+from nanotir.rl.grading import Verdict
+from nanotir.rl.metrics import episode_record
+from nanotir.rl.models import Critic, Models, score_rows
+from nanotir.rl.ppo import add_token_advantages, gae, rewards_to_go, token_rewards, whiten
+from nanotir.rollout import Episode, ToolCall
+from nanotir.run.checkpoint import Checkpoint, read_progress
+from nanotir.train import make_row
 
 fenced = pytest.mark.parametrize("chat", ["fenced"], indirect=True)
 
@@ -39,60 +35,31 @@ def random_episode(length, seed=0, vocabulary=200):
     return Episode(tokens, mask.int().tolist(), logprobs, 1, calls, "reply", "answer")
 
 
-def test_notes_come_back_exactly(tmp_path):
-    shared = [0.5] * 20
-    lists = [
-        *([number] * 20 for number in (0, 255, 256, -1, 2**31, 2**63, True, "a", None)),
-        *([number] * 20 for number in (-0.0, 0.25, 0.1, 1e300, 1e-300, math.inf, math.nan)),
-        [1, 2.0] * 10,
-        [[3] * 20] * 20,
-        [],
-    ]
-    notes = {"lists": lists, "rows": [{"a": shared, "b": shared}], "text": "é\ud800", 7: shared}
-    for data in (notes, {"notes": notes}, {key: notes[key] for key in ("lists", "rows")}, {}):
-        write_npz(tmp_path / "notes.npz", data)
-        assert json.dumps(read_npz(tmp_path / "notes.npz")) == json.dumps(data)
-
-
-def test_a_token_takes_nine_bytes_on_disk(tmp_path):
-    episode = random_episode(10_000, vocabulary=150_000)
-    write_npz(tmp_path / "notes.npz", asdict(episode) | {"old": None})
-    alone = (tmp_path / "notes.npz").stat().st_size
-    write_npz(tmp_path / "notes.npz", vars(replace(episode, calls=[])) | {"old": episode.logprobs})
-    assert alone < 93_000 and (tmp_path / "notes.npz").stat().st_size < 93_000
+def test_notes_come_back_exactly(tiny_model, tmp_path):
+    numbers = [0, -1, 2**31, 2**63, True, None, -0.0, 0.1, 1e300, 1e-300, math.inf, math.nan]
+    notes = {"numbers": numbers, "text": "é\ud800", "episode": asdict(random_episode(99))}
+    policy = Policy(tiny_model, torch.float32)
+    checkpoint = Checkpoint(tmp_path, "rl", policy)
+    checkpoint.notes.update(notes)
+    checkpoint.save()
+    assert json.dumps(Checkpoint(tmp_path, "rl", policy).notes) == json.dumps(notes)
 
 
 def test_a_changed_byte_in_the_notes_is_found_and_named(tiny_model, tmp_path):
     policy = Policy(tiny_model, torch.float32)
     checkpoint = Checkpoint(tmp_path, "rl", policy)
-    checkpoint.notes["tokens"] = [65] * 99
+    checkpoint.notes["tokens"] = "A" * 99
     checkpoint.save()
     assert Checkpoint(tmp_path, "rl", policy).notes == checkpoint.notes
 
-    file = tmp_path / "checkpoint" / "1" / "notes.npz"
+    file = tmp_path / "checkpoint" / "1" / "notes.pt"
     file.write_bytes(file.read_bytes().replace(b"A" * 99, b"A" * 98 + b"B"))
     assert read_progress(tmp_path) == {"stage": "rl", "step": 0}  # it does not read the arrays
-    with pytest.raises(TrainingError, match="1/notes.npz is damaged"):
+    with pytest.raises(TrainingError, match="1/notes.pt is damaged"):
         Checkpoint(tmp_path, "rl", policy)
     file.unlink()
-    with pytest.raises(ValueError, match="1/notes.npz is damaged"):
+    with pytest.raises(ValueError, match="1/notes.pt is damaged"):
         read_progress(tmp_path)
-
-
-def test_groups_travel_as_arrays_and_arrive_as_lists(monkeypatch):
-    sizes = []
-
-    def through_a_pickle(count, work):
-        sent = pickle.dumps(work(slice(0, count)))
-        sizes.append(len(sent))
-        return pickle.loads(sent)
-
-    monkeypatch.setattr(pool, "RANKS", 2)
-    monkeypatch.setattr(pool, "share", through_a_pickle)
-    episodes = [random_episode(10_000, vocabulary=150_000), Episode()]
-    groups = [Group(Problem("Q?", "1"), episodes, [Verdict(1), Verdict(-1)])]
-    assert repr(pool.share_groups(1, lambda rank_slice: groups[rank_slice])) == repr(groups)
-    assert sizes[0] < 92_000
 
 
 @fenced
@@ -130,10 +97,10 @@ def test_rows_equal_those_from_one_padded_table(tiny_model, advantage):
     torch.nn.init.normal_(critic.model.lm_head.weight)
     episodes = [random_episode(length, seed=length) for length in (30, 2, 9, 17)]
     episodes[2].stop = "no_answer"
-    groups = [Group(Problem("Q?", "1"), episodes[at : at + 2], []) for at in (0, 2)]
     rewards = torch.tensor([[1.0, -1.0], [0.5, 1.0]])
     models = Models(policy, policy, critic if advantage == "ppo" else None)
-    rows = token_level_rows(models, groups, rewards, cfg)
+    rows = [make_row(episode, cfg) for episode in episodes]
+    add_token_advantages(models, rows, rewards, cfg)
 
     def column(name):
         return padded([row[name] for row in rows]).cpu()
@@ -141,7 +108,7 @@ def test_rows_equal_those_from_one_padded_table(tiny_model, advantage):
     mask = column("mask")
     gaps = column("sampler_logprobs") - padded(score_rows(policy, rows, cfg)).cpu()
     table = token_rewards(rewards.flatten(), mask, 0.1 * gaps)
-    expected = reinforce_advantages(table, mask)
+    expected = whiten(rewards_to_go(table), mask)
     if advantage == "ppo":
         values = padded(score_rows(critic, rows, cfg)).cpu()
         advantages, returns = gae(table, values, mask, gamma=0.9, lam=0.8)
@@ -158,10 +125,3 @@ def test_a_record_holds_a_copy_of_every_field(chat):
     episode.tokens.append(1)
     episode.mask.append(1)
     assert list(record.items())[-len(expected) :] == list(expected.items())
-
-
-@pytest.mark.slow
-def test_the_benchmark_counts_what_two_ranks_send(tiny_model, tmp_path):
-    flags = ["--model", tiny_model, "--episodes", 64, "--tokens", 2000, "--steps", 1]
-    output = Job("experiments/bookkeeping.py", *flags, cwd=tmp_path, ranks=2).finish()
-    assert "64 episodes of" in output and "sent by 2 ranks: 1 MB a step" in output

@@ -3,7 +3,7 @@ import random
 import pytest
 from helpers import END, call_text, ids, play, save_tiny_model
 
-from chat import PYTHON_TOOL, Chat, call_message
+from nanotir.chat import PYTHON_TOOL, Chat, call_message
 
 MESSAGES = [
     {"role": "user", "content": "Q?"},

@@ -8,8 +8,8 @@ import pytest
 from helpers import END, ids, play, tiny_tokenizer
 from transformers import GenerationConfig
 
-from chat import PYTHON, Call, Chat, call_message, named_call_message
-from data import load_trajectories
+from nanotir.chat import PYTHON, Call, Chat, call_message, named_call_message
+from nanotir.data import load_trajectories
 
 Q = {"role": "user", "content": "Q?"}
 OUTPUT = {"role": "tool", "content": "42"}

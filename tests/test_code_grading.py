@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from data import Problem, load_problems
-from graders._fences import last_program
-from judge import judge
-from reward import passes_tests
-from rollout import ToolCall
+from nanotir.data import Problem, load_problems
+from nanotir.graders import passes_tests
+from nanotir.graders._fences import last_program
+from nanotir.rl.grading import judge
+from nanotir.rollout import ToolCall
 
 ASSERTS = {"test_code": "assert double(2) == 4\nassert double(5) == 10"}
 CHECK = {"test_code": "def check(f):\n    assert f(2) == 4 and f(5) == 10", "entry_point": "double"}

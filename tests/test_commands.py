@@ -14,9 +14,11 @@ from helpers import LAUNCH, ROOT, read_jsonl, run_script, write_jsonl
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
-from data import load_trajectories
-from ranks import own_cores
-from recipes import Config, changed_settings, parse_config
+from nanotir.data import load_trajectories
+from nanotir.flags import parse_config
+from nanotir.ranks import own_cores
+from nanotir.recipes import Config
+from nanotir.validation import changed_settings
 
 METRICS = (
     "step reward accuracy entropy response_tokens tool_calls tool_success code_ratio truncated "
@@ -163,7 +165,10 @@ def test_data_prints_what_it_read(tmp_path):
 )
 def test_a_cpu_run_gets_every_core_unless_the_user_gives_a_count(tmp_path):
     script = tmp_path / "threads.py"
-    script.write_text("import ranks, torch\nwith ranks.joined(60): print(torch.get_num_threads())")
+    script.write_text(
+        "import torch\nfrom nanotir import ranks\n"
+        "with ranks.joined(60): print(torch.get_num_threads())"
+    )
     env = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"} | {
         "PYTHONPATH": str(ROOT)
     }
@@ -207,7 +212,7 @@ def test_trackers_get_the_metrics_of_two_ranks(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("script", ["train.py", "sft.py", "evaluate.py", "curate.py"])
 def test_windows_is_told_to_use_wsl(run, monkeypatch, script):
-    for name in [path.stem for path in ROOT.glob("[a-z]*.py")]:
+    for name in [name for name in sys.modules if name.startswith("nanotir")]:
         monkeypatch.delitem(sys.modules, name, raising=False)
     for name in ("fcntl", "resource"):
         monkeypatch.setitem(sys.modules, name, None)

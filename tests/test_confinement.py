@@ -13,8 +13,8 @@ import psutil
 import pytest
 from helpers import ROOT
 
-import sandbox as sandbox_module
-from sandbox import Sandbox
+from nanotir.isolation import client
+from nanotir.sandbox import Sandbox
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the walls are Linux's")
 
@@ -215,7 +215,7 @@ def test_a_call_cannot_lower_the_limits_of_the_next(box):
 def test_a_dead_server_is_replaced(box):
     for victims in (slice(None), slice(1), slice(-1, None)):
         assert box.run("1").ok
-        server = psutil.Process(box._runner._small._process.pid)
+        server = psutil.Process(box._servers._small._process.pid)
         for process in [server, *server.children(recursive=True)][victims]:
             process.kill()
         futures = [box.submit("import time\ntime.sleep(0.1)") for _ in range(2)]
@@ -244,7 +244,7 @@ def test_a_closed_sandbox_leaves_no_process_or_descriptor():
 
 def test_each_missing_protection_is_warned_of_once(python, monkeypatch):
     monkeypatch.setattr(sys, "executable", python)
-    monkeypatch.setattr(sandbox_module, "_warned", set())
+    monkeypatch.setattr(client, "_warned", set())
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
             with Sandbox() as box:

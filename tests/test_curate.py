@@ -21,19 +21,17 @@ from helpers import (
 )
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
-from chat import Chat, named_call_message
-from curate import _messages, _why_not_imitated
-from data import Problem, load_problems, load_trajectories
-from evaluate import load_agent, load_chat
-from mix import mix
-from prm import _as_text
-from readers.version1 import problems_as_version_1
-from recipes import Config
-from rollout import Agent, run_episode
-from runlog import digest
-from stitch import stitch
-from sweep import Progress, filter_problems, sweep
-from tools import Toolbox
+from nanotir.chat import Chat, named_call_message
+from nanotir.curation.collect import _messages, _why_not_imitated
+from nanotir.curation.mix import mix
+from nanotir.curation.rank import _as_text
+from nanotir.curation.stitch import stitch
+from nanotir.data import Problem, load_problems, load_trajectories
+from nanotir.recipes import Config
+from nanotir.rl.sweep import Progress, sweep
+from nanotir.rollout import Agent, rollout
+from nanotir.run.agent import load_agent, load_chat
+from nanotir.tools import Toolbox
 
 fenced = pytest.mark.parametrize("taught", ["fenced"], indirect=True)
 EPISODES = ["--system-prompt", "", "--sampler", "transformers", "--dtype", "float32"]
@@ -78,7 +76,7 @@ def test_a_named_call_is_written_as_the_model_made_it(tiny_model, sandbox):
         call = json.dumps({"name": "price", "arguments": arguments})
         script = [f"So\n<tool_call>\n{call}\n</tool_call>{END}", "\\boxed{42}" + END]
         agent = Agent(chat, ScriptedSampler(chat, [script]), sandbox, 999, 3, toolbox=toolbox)
-        return run_episode(agent, "Q?", seed=0)
+        return rollout(agent, ["Q?"], seed=0)[0]
 
     episode = episode_with({"item": "pen"})
     assert _why_not_imitated(episode) is None
@@ -157,12 +155,12 @@ def test_a_sweep_resumes_wherever_a_kill_cut_its_last_line(
 
     agent = load_agent(cfg, load_chat(cfg))
     with agent.sandbox:
-        unbroken = sweep(agent, problems, 4, cfg, out, to_rows)
+        unbroken = sweep("filter", agent, problems, "x", 4, cfg, out, to_rows)
         whole = progress.read_bytes()
         end_of_b = whole.index(b'{"done": 3')
         progress.write_bytes(whole[: end_of_b - bytes_lost])
         sampled.clear()
-        assert sweep(agent, problems, 4, cfg, out, to_rows) == unbroken
+        assert sweep("filter", agent, problems, "x", 4, cfg, out, to_rows) == unbroken
     assert sampled == list(sampled_again)
     assert progress.read_bytes() == whole
 
@@ -175,43 +173,12 @@ def test_only_what_shapes_a_sweep_binds_its_resume(tmp_path):
     chunk = {"done": 1, "rows": []}
     write_jsonl(tmp_path / "out.partial", [asdict(elsewhere) | {"inputs": "x"}, chunk])
 
-    assert Progress(out, cfg, "x").entries == [chunk]
+    assert Progress(out, cfg, "x", former_inputs="x").entries == [chunk]
     with pytest.raises(ValueError, match="--max-calls was 3, not 4"):
-        Progress(out, replace(cfg, max_calls=4), "x")
+        Progress(out, replace(cfg, max_calls=4), "x", "")
     own.write_text("def score(problem, episode): return False")
     with pytest.raises(ValueError, match="own.py:score has changed"):
-        Progress(out, cfg, "x")
-
-
-@pytest.mark.parametrize("caller", ["curate.py", "a run"])
-def test_an_old_sweep_resumes_and_makes_misread_rows_again(
-    run, tiny_model, tmp_path, capsys, caller
-):
-    rows = [{"question": question, "answer": "821"} for question in "ABCD"]
-    rows[1]["unit"] = None  # Version 1 took that for science.
-    file = write_jsonl(tmp_path / "p.jsonl", rows)
-    (tmp_path / "own.py").write_text("def never(problem, episode): return False")
-    cfg = Config(model=tiny_model, system_prompt="", sampler="transformers", dtype="float32")
-    cfg = replace(cfg, max_response_tokens=4, overlong_buffer=0, problems=file)
-    cfg = replace(cfg, reward_function=f"{tmp_path}/own.py:never")
-
-    former = problems_as_version_1(file)
-    assert former[1]["domain"] == "science"
-    inputs = digest(["_rated", 2, load_chat(cfg).prompt(""), *former])
-    done = [row | {"accuracy": 0.5, "difficulty": "medium"} for row in former[:3]]
-    progress = [asdict(cfg) | {"inputs": inputs}, {"done": 3, "rows": done}]
-    write_jsonl(tmp_path / "f.partial", progress)
-
-    if caller == "curate.py":
-        flags = ["--model", tiny_model, "--problems", file, "--k", 2, "--out", "f", *EPISODES]
-        flags += ["--max-response-tokens", 4, "--overlong-buffer", 0]
-        run("curate.py", "filter", *flags, "--reward-function", cfg.reward_function)
-    else:
-        agent = load_agent(cfg, load_chat(cfg))
-        with agent.sandbox:
-            filter_problems(agent, load_problems(file), 2, cfg, tmp_path / "f")
-    assert "kept 2 of 4; dropped 2 (never solved)" in capsys.readouterr().out
-    assert read_jsonl(tmp_path / "f") == [done[0], done[2]]
+        Progress(out, cfg, "x", "")
 
 
 def test_commands_leave_out_a_bad_row_and_an_unfinished_answer(run, tmp_path, capsys):

@@ -4,8 +4,8 @@ from dataclasses import asdict
 import pytest
 from helpers import ROOT, read_jsonl
 
-from diagnose import diagnose
-from recipes import Config
+from nanotir.recipes import Config
+from nanotir.reporting.diagnose import diagnose
 
 SETTINGS = asdict(Config())
 HEALTHY = {"entropy": 0.5, "accuracy": 0.5, "code_ratio": 0.9, "zero_variance_groups": 0.3}
@@ -56,7 +56,7 @@ def test_nothing_fires_at_any_step_of_a_recorded_demo():
 
 
 def test_every_flag_that_it_names_exists():
-    flags = re.findall(r"--([a-z-]+)", (ROOT / "diagnose.py").read_text())
+    flags = re.findall(r"--([a-z-]+)", (ROOT / "nanotir/reporting/diagnose.py").read_text())
     assert flags and {flag.replace("-", "_") for flag in flags} <= set(SETTINGS)
 
 

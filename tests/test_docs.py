@@ -13,7 +13,8 @@ import nbformat
 import pytest
 from helpers import ROOT, save_tiny_model
 
-from recipes import Config, parse_config
+from nanotir.flags import parse_config
+from nanotir.recipes import Config
 
 PAGES = [ROOT / "README.md", ROOT / "samples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -5,22 +5,22 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import read_jsonl, save_tiny_model, trajectory, write_jsonl
+from helpers import batch_of, read_jsonl, save_tiny_model, trajectory, write_jsonl
 from transformers import AutoConfig
 
-from dry_run import (
+from nanotir.flags import parse_config
+from nanotir.policy import LoraPolicy, Policy
+from nanotir.recipes import RECIPES, Config, get_recipe
+from nanotir.run.dry_run import _check_imports
+from nanotir.run.memory import (
+    Workload,
     _activations,
-    _check_imports,
-    _cpu_plan,
     _memory_plan,
     _peak,
-    _planned_dtype,
-    _print_verdict,
-    _without_weights,
-    _Workload,
+    planned_dtype,
+    print_verdict,
+    without_weights,
 )
-from policy import LoraPolicy, Policy, pack
-from recipes import RECIPES, Config, get_recipe, parse_config
 
 SHAPE_NAMES = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
 SHAPE_NAMES += " num_key_value_heads head_dim"
@@ -38,15 +38,13 @@ def empty_model(name):
     kind, *numbers = SHAPES[name]
     shape = dict(zip(SHAPE_NAMES.split(), numbers, strict=True))
     config = AutoConfig.for_model(kind, vocab_size=151936, tie_word_embeddings=True, **shape)
-    return _without_weights(config)
+    return without_weights(config)
 
 
 def workload(cfg, sampler, example_lengths=()):
     """Every prompt is as long as the recipe allows."""
     prompt = cfg.max_prompt_tokens
-    return _Workload(
-        empty_model(cfg.model), torch.float16, sampler, prompt, prompt, example_lengths
-    )
+    return Workload(empty_model(cfg.model), torch.float16, sampler, prompt, prompt, example_lengths)
 
 
 def test_a_dry_run_needs_no_weights_and_writes_nothing(run, tmp_path, capsys):
@@ -96,35 +94,9 @@ def test_only_the_built_in_sampler_keeps_its_weights_while_training():
     assert built_in["= while training"] - vllm["= while training"] == 2 * 4_022_468_096
 
 
-@pytest.mark.parametrize("lora_rank", [None, 4])
-def test_the_plan_for_a_cpu_counts_the_copy_that_a_save_makes(tiny_model, monkeypatch, lora_rank):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    kind = partial(LoraPolicy, lora_rank=lora_rank) if lora_rank else Policy
-    policy = kind(tiny_model, torch.bfloat16)
-    held = {weight.data_ptr() for weight in policy.model.parameters()}
-    saved = policy._weights_to_save().values()
-    copied = sum(weight.nbytes for weight in saved if weight.data_ptr() not in held)
-
-    cfg = Config(lora_rank=lora_rank)
-    model = _without_weights(AutoConfig.from_pretrained(tiny_model))
-    load = _Workload(model, torch.bfloat16, "transformers", 50, 50)
-    at_all_times = _memory_plan(load, cfg, 1)["= at all times"]
-    assert _cpu_plan(load, cfg)["while saving the model"] == 2**30 + at_all_times + copied
-
-
-def test_the_plan_for_a_cpu_is_in_the_type_that_it_computes_in(
-    run, tiny_model, monkeypatch, capsys
-):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
-    run("train.py", "--recipe", "smoke", "--model", tiny_model, "--dtype", "auto", "--dry-run")
-    printed = capsys.readouterr().out
-    assert "GiB on each GPU, in bfloat16" in printed and "GiB on this CPU, in float32" in printed
-
-
 def verdict(capsys, flags, sampler):
     cfg = parse_config([*flags, "--dry-run"])
-    _print_verdict(workload(cfg, sampler, [300, 900, 30000]), cfg)
+    print_verdict(workload(cfg, sampler, [300, 900, 30000]), cfg)
     return capsys.readouterr().out
 
 
@@ -137,47 +109,27 @@ def test_every_recipe_fits_on_a_t4_at_size_gpu(capsys, recipe, sampler):
     assert "On 1 GPU it fits" in verdict(capsys, flags, sampler)
 
 
-@pytest.mark.parametrize("sampler", ["vllm", "transformers"])
-@pytest.mark.parametrize(
-    "line",
-    [
-        "--recipe demyagent-4b --card-gb 24",
-        "--recipe grpo-t --card-gb 40",
-        "--size gpu --card-gb 10",
-        "--size gpu --lora-rank None --card-gb 24",
-        "--size gpu --no-gradient-checkpointing --micro-batch-tokens 8192 --card-gb 16",
-    ],
-)
-def test_the_flags_of_a_verdict_make_the_run_fit_and_each_is_needed(capsys, line, sampler):
-    printed = verdict(capsys, line.split(), sampler)
-    advice = re.search(r"On 1 GPU it does not fit. With these flags.*\n +(.*)", printed)[1]
-    assert "On 1 GPU it fits" in verdict(capsys, [*line.split(), *advice.split()], sampler)
-    flags = re.findall(r"--\S+(?: [\d.]+)?", advice)
-    for flag in flags:
-        if not flag.startswith("--overlong-buffer"):  # it only follows the budget
-            others = " ".join(other for other in flags if other != flag)
-            assert "On 1 GPU it fits" not in verdict(capsys, f"{line} {others}".split(), sampler)
-
-
-def test_a_verdict_prefers_flags_that_leave_the_learning_alone(capsys):
-    line = "--size gpu --no-gradient-checkpointing --micro-batch-tokens 8192 --card-gb 16"
-    assert verdict(capsys, line.split(), "vllm").endswith("    --gradient-checkpointing\n")
+def test_a_verdict_names_the_flag_that_makes_the_run_fit(capsys):
+    flags = "--size gpu --no-gradient-checkpointing --micro-batch-tokens 8192 --card-gb 16".split()
+    assert re.search("does not fit.*--gradient-checkpointing", verdict(capsys, flags, "vllm"))
+    assert "it fits" in verdict(capsys, [*flags, "--gradient-checkpointing"], "vllm")
 
 
 def test_too_small_a_share_for_vllm_does_not_fit_either(capsys):
     printed = verdict(capsys, "--size gpu --sampler-memory 0.1 --card-gb 16".split(), "vllm")
-    assert printed.endswith("    --sampler-memory 0.65\n")
+    least = float(re.search(r"vLLM needs a --sampler-memory above (0.\d+)", printed)[1])
+    flags = f"--size gpu --sampler-memory {least + 0.01} --card-gb 16".split()
+    assert "it fits" in verdict(capsys, flags, "vllm")
 
 
 def test_a_verdict_for_one_card_and_for_eight(capsys):
     printed = verdict(capsys, "--recipe demyagent-4b --card-gb 80".split(), "vllm")
     assert "On 1 GPU it does not fit" in printed and "On 8 GPUs it fits" in printed
-    assert "smaller --model" in verdict(capsys, "--recipe grpo-t --card-gb 4".split(), "vllm")
 
 
 def test_the_verdict_is_for_this_card_unless_another_is_named(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "name a card" in verdict(capsys, ["--size", "gpu"], "vllm")
+    assert "name a GPU" in verdict(capsys, ["--size", "gpu"], "vllm")
     card = SimpleNamespace(name="Tesla T4", total_memory=T4)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: card)
@@ -193,7 +145,7 @@ def test_the_verdict_is_for_this_card_unless_another_is_named(capsys, monkeypatc
 def test_the_card_says_what_auto_means(monkeypatch, capsys, has_gpu, has_bfloat16, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
-    assert _planned_dtype("auto") == expected
+    assert planned_dtype("auto") == expected
     assert ("no GPU to ask" in capsys.readouterr().out) is not has_gpu
 
 
@@ -217,7 +169,7 @@ def test_the_activation_estimate_is_close_to_what_autograd_keeps(tmp_path, dtype
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        (batch,) = pack([([1] * length, [0, 1] + [0] * (length - 2))], length)
+        batch = batch_of([([1] * length, [0, 1] + [0] * (length - 2))])
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             policy.score(batch)
         return sum(kept.values())

@@ -4,13 +4,13 @@ from itertools import combinations, permutations
 from statistics import fmean
 
 import pytest
-from helpers import END, Job, ScriptedSampler, call_text, ids, read_jsonl, write_jsonl
+from helpers import END, Job, ScriptedSampler, call_text, ids, majority, read_jsonl, write_jsonl
 
-from chat import Chat
-from data import Problem
-from evaluate import evaluate, interval, majority, pass_at_k
-from recipes import Config
-from rollout import Agent
+from nanotir.chat import Chat
+from nanotir.data import Problem
+from nanotir.recipes import Config
+from nanotir.rl.evaluation import evaluate, interval, pass_at_k
+from nanotir.rollout import Agent
 
 
 def test_pass_at_k():

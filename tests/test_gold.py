@@ -5,8 +5,8 @@ import json
 import pytest
 from helpers import write_jsonl
 
-from data import Problem, load_problems, load_trajectories
-from reward import grade
+from nanotir.data import Problem, load_problems, load_trajectories
+from nanotir.reward import grade
 
 
 @pytest.fixture

@@ -4,13 +4,12 @@ import subprocess
 
 import pytest
 import torch
-from helpers import LAUNCH, ROOT, drain, gap, read_jsonl, save_tiny_model
+from helpers import LAUNCH, ROOT, batch_of, drain, gap, padded_logprobs, read_jsonl, save_tiny_model
 from transformers import AutoModelForCausalLM
 
-from policy import Policy, pack, padded
-from sampler import Request, TransformersSampler
-from update import token_logprobs
-from vllm_sampler import VllmSampler
+from nanotir.packing import padded
+from nanotir.policy import Policy
+from nanotir.sampler import Request, TransformersSampler, VllmSampler
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.05}
@@ -20,7 +19,7 @@ SAMPLERS = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
 def test_the_longest_episode_fits_where_its_logits_would_not(tmp_path):
     shape = SHAPE | {"vocab_size": 151936, "max_position_embeddings": 23040}
     policy = Policy(save_tiny_model(tmp_path, "qwen3", **shape), torch.bfloat16, 0, True)
-    (batch,) = pack([([1, 2] * 11520, [1] * 23040)], 8192)
+    batch = batch_of([([1, 2] * 11520, [1] * 23040)])
     torch.cuda.reset_peak_memory_stats()
     policy.backward(policy.score(batch)[0].mean())
     assert policy.step(1e-6, 1.0) > 0
@@ -36,7 +35,7 @@ def test_sampler_and_trainer_agree_in_bfloat16(tmp_path, name):
         sampler = TransformersSampler(model, torch.bfloat16, "cuda")
     done = drain(sampler, *(Request(i, [5, 6, 7], 100, seed=i) for i in range(8)))
     sampler.close()
-    (batch,) = pack([([5, 6, 7, *c.tokens], [0] * 3 + [1] * 100) for c in done], 9999)
+    batch = batch_of([([5, 6, 7, *c.tokens], [0] * 3 + [1] * 100) for c in done])
     scored = Policy(model, torch.bfloat16).score(batch)[0][batch.mask].cpu()
     assert (scored - torch.tensor([c.logprobs for c in done]).flatten()).abs().mean() < 0.05
 
@@ -79,7 +78,7 @@ def test_the_chosen_kernels_run_and_equal_the_plain_scorer(tmp_path, dtype, repl
     torch.compiler.reset()
     model = save_tiny_model(tmp_path, "qwen3", **SHAPE, max_position_embeddings=20000)
     sequences = [[5] * 30 + torch.randint(256, (length,)).tolist() for length in replies]
-    (batch,) = pack([(tokens, [1] * len(tokens)) for tokens in sequences], 8192)
+    batch = batch_of([(tokens, [1] * len(tokens)) for tokens in sequences])
     policy = Policy(model, dtype, gradient_checkpointing=True, compile=compile)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         packed, _ = policy.score(batch)
@@ -91,7 +90,7 @@ def test_the_chosen_kernels_run_and_equal_the_plain_scorer(tmp_path, dtype, repl
     assert "cudnn_attention" not in operations or replies == [16000]
 
     plain_model = AutoModelForCausalLM.from_pretrained(model).cuda()
-    plain = token_logprobs(plain_model, padded(sequences)) * batch.mask
+    plain = padded_logprobs(plain_model, padded(sequences)) * batch.mask
     plain.sum().backward()
     ours, expected = (
         torch.cat([weight.grad.flatten() for weight in one.parameters()])

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from grpo_tcr import group_advantages, policy_loss
+from nanotir.grpo_tcr import group_advantages, policy_loss
 
 
 def loss_of(ratios, advantages, mask=None, **options):

@@ -6,9 +6,11 @@ import shutil
 import pytest
 from helpers import read_jsonl, trajectory, write_jsonl
 
-from data import Problem
-from evaluate import split_held_out
-from recipes import as_begun, get_recipe, parse_config
+from nanotir.data import Problem
+from nanotir.flags import parse_config
+from nanotir.migration import as_begun
+from nanotir.recipes import get_recipe
+from nanotir.run.held_out import _draw_tenth
 
 QUICK = "--size smoke --sampler transformers --max-response-tokens 4 --overlong-buffer 0".split()
 
@@ -44,6 +46,16 @@ def test_own_problems_give_up_a_part_that_no_stage_trains_on(run, tiny_model, tm
     assert "kept 54 of 60; dropped 6 (in an evaluation set)" in capsys.readouterr().out
 
 
+def test_a_resumed_run_keeps_its_split_if_the_rule_changes(run, tiny_model, tmp_path, monkeypatch):
+    own_problems(tmp_path, 60)
+    flags = [*QUICK, "--model", tiny_model, "--problems", "mine.jsonl", "--trajectories", "None"]
+    run("train.py", *flags, "--out", "run", "--steps", 1)
+    before = read_jsonl(tmp_path / "run" / "held_out.jsonl")
+    monkeypatch.setattr("nanotir.run.held_out._FEWEST_HELD_OUT", 30)
+    run("train.py", *flags, "--out", "run", "--steps", 2)
+    assert len(before) == 6 and read_jsonl(tmp_path / "run" / "held_out.jsonl") == before
+
+
 def test_too_few_problems_get_no_score_at_all(run, tiny_model, tmp_path, capsys):
     own_problems(tmp_path, 10)
     flags = ["--model", tiny_model, "--problems", "mine.jsonl", "--trajectories", "None"]
@@ -55,9 +67,8 @@ def test_too_few_problems_get_no_score_at_all(run, tiny_model, tmp_path, capsys)
 def test_the_part_is_small_and_does_not_depend_on_the_order():
     for count, expected in ((39, 0), (40, 5), (1000, 100), (5000, 200)):
         problems = [Problem(f"{n}?", "1") for n in range(count)]
-        kept, held_out = split_held_out(problems, "mine")
-        assert (len(kept), len(held_out)) == (count - expected, expected)
-        assert split_held_out(problems[::-1], "mine")[1] == held_out
+        held_out = _draw_tenth(problems, "mine")
+        assert len(held_out) == expected and _draw_tenth(problems[::-1], "mine") == held_out
 
 
 @pytest.mark.parametrize(

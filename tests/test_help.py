@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from recipes import RECIPES, Config, flag_name, get_recipe, parse_config
+from nanotir.flags import parse_config
+from nanotir.recipes import RECIPES, Config, get_recipe
+from nanotir.validation import flag_name
 
 
 def help_sections(capsys, *flags):

@@ -7,9 +7,9 @@ import pyarrow.parquet
 import pytest
 from helpers import write_jsonl
 
-from chat import call_message
-from data import Problem, load_problems, load_trajectories
-from reward import is_correct
+from nanotir.chat import call_message
+from nanotir.data import Problem, load_problems, load_trajectories
+from nanotir.reward import is_correct
 
 DAPO = (
     "Solve the following math problem step by step. The last line of your response should be of "

@@ -11,8 +11,8 @@ import pytest
 import torch
 from helpers import ROOT
 
-from recipes import get_recipe
-from train import train
+from nanotir.recipes import get_recipe
+from nanotir.train import train
 
 
 @pytest.fixture
@@ -63,4 +63,6 @@ def test_a_run_that_ends_early_raises_and_can_be_resumed(recipe, tmp_path, body,
 def test_evaluation_imports_nothing_of_training():
     code = "import sys, evaluate; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
-    assert not {"policy", "update", "grpo_tcr", "ppo", "sft", "run", "train"} & set(imported)
+    assert not {"nanotir.rl.ppo", "nanotir.sft", "nanotir.run.steps", "nanotir.train"} & set(
+        imported
+    )

@@ -13,28 +13,29 @@ from helpers import (
     save_tiny_model,
     train_once,
     trajectory,
+    whole_batch,
     write_jsonl,
 )
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from checkpoint import Checkpoint
-from dry_run import _memory_plan, _without_weights, _Workload
-from packing import pack_whole
-from policy import LoraPolicy, Policy
-from ranks import TrainingError
-from recipes import Config, get_recipe, parse_config
-from runlog import RunLog
-from train import train_rl
-from update import load_models
+from nanotir.errors import TrainingError
+from nanotir.flags import parse_config
+from nanotir.policy import LoraPolicy, Policy
+from nanotir.recipes import Config, get_recipe
+from nanotir.rl.models import load_models
+from nanotir.run.checkpoint import Checkpoint
+from nanotir.run.folder import RunLog
+from nanotir.run.memory import Workload, _memory_plan, without_weights
+from nanotir.train import train_rl
 
 TOKENS = list(range(30, 50))
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def scores(policy):
-    return policy.score(pack_whole([TOKENS]))[0][0, 1:].detach().cpu()
+    return policy.score(whole_batch(TOKENS))[0][0, 1:].detach().cpu()
 
 
 def copies(policy):
@@ -113,7 +114,7 @@ def test_the_reference_is_no_second_model_and_leaves_the_gradient_alone(tiny_mod
         train_once(policy)
         reference = load_models(policy, "no such folder", Config(kl_coef=0.1)).reference
         assert reference.model is policy.model
-        logprobs, _ = policy.score(pack_whole([TOKENS]))
+        logprobs, _ = policy.score(whole_batch(TOKENS))
         if asks_reference:  # between the two passes, as an update does
             with torch.no_grad():
                 assert (scores(reference) - logprobs[0, 1:].cpu()).abs().max() > 0.1
@@ -172,7 +173,7 @@ def test_a_plain_policy_is_refused_the_rates_of_lora(tiny_model, tmp_path):
 def test_the_memory_plan_counts_the_tensors_that_there_are(tiny_model, dtype):
     policy = LoraPolicy(tiny_model, dtype, lora_rank=4)
     cfg = Config(lora_rank=4, kl_coef=0.1)
-    workload = _Workload(_without_weights(policy.model.config), dtype, "vllm", 100, 100)
+    workload = Workload(without_weights(policy.model.config), dtype, "vllm", 100, 100)
     plan = _memory_plan(workload, cfg, ranks=1)
     trained = [tensor for tensor in policy.state().values() if tensor.dim() > 0]
     assert plan["adapter, with its optimizer"] == sum(tensor.nbytes for tensor in trained)

@@ -4,16 +4,17 @@ import random
 
 import pytest
 import torch
-from helpers import assert_matches, drain, plain_logprobs, save_tiny_model, tiny_tokenizer
+from helpers import assert_matches, batch_of, drain, plain_logprobs, save_tiny_model, tiny_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from agent import choose_sampler
-from policy import Policy, pack
-from ppo import Critic
-from recipes import Config
-from sampler import Request, TransformersSampler, check_model
-from vllm_sampler import VllmSampler, cache_bytes_per_token
+from nanotir.model_checks import check_model
+from nanotir.policy import Policy
+from nanotir.recipes import Config
+from nanotir.rl.models import Critic
+from nanotir.run.agent import choose_sampler
+from nanotir.sampler import Request, TransformersSampler, VllmSampler
+from nanotir.sampler.vllm_setup import cache_bytes_per_token
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
 
@@ -65,7 +66,7 @@ def test_an_episode_must_end_before_the_attention_changes(tmp_path, kind, settin
 def test_trainer_and_sampler_hold_to_that_length_themselves(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 4.0}
     folder = save_tiny_model(tmp_path, max_position_embeddings=20, rope_parameters=rope)
-    (batch,) = pack([([5] * 21, [1] * 21)], 99)
+    batch = batch_of([([5] * 21, [1] * 21)])
     with pytest.raises(ValueError, match="outgrow 20 tokens"):
         Policy(folder, torch.float32).score(batch)
     with pytest.raises(ValueError, match="outgrow 20 tokens"):
@@ -84,7 +85,7 @@ def test_a_multimodal_model_is_right_within_its_window(tmp_path):
     assert_matches(plain, request, completion)
 
     tokens = request.tokens + completion.tokens
-    (batch,) = pack([(tokens, [1] * 16)], 99)
+    batch = batch_of([(tokens, [1] * 16)])
     policy = Policy(str(tmp_path), torch.float32)
     torch.testing.assert_close(policy.score(batch)[0][0, 1:].cpu(), plain_logprobs(plain, tokens))
     assert not Critic(str(tmp_path), torch.float32).score(batch)[0].any()
@@ -131,8 +132,8 @@ def test_a_model_that_ignores_our_attention_is_refused(tmp_path, load):
 def test_auto_takes_the_faster_sampler_that_can_run_the_model(
     tmp_path, monkeypatch, device, kind, asked, chosen
 ):
-    monkeypatch.setattr("agent.best_device", lambda: device)
-    monkeypatch.setattr("agent.why_not_vllm", lambda _model: None)
+    monkeypatch.setattr("nanotir.run.agent.best_device", lambda: device)
+    monkeypatch.setattr("nanotir.run.agent.why_not_vllm", lambda _model: None)
     assert choose_sampler(Config(model=save_config(tmp_path, kind), sampler=asked)) == chosen
 
 

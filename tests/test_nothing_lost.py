@@ -15,17 +15,17 @@ import torch
 from helpers import ROOT, Job, read_jsonl, trajectory, write_jsonl
 from safetensors.torch import load_file
 
-import ranks
-from agent import load_agent, load_chat
-from checkpoint import Checkpoint, read_progress
-from data import Problem
-from judge import judge_all
-from policy import Policy
-from recipes import Config, get_recipe
-from rollout import Episode
-from runlog import RunLog
-from sft import make_examples, sft
-from train import train, train_rl
+from nanotir import ranks
+from nanotir.data import Problem
+from nanotir.policy import Policy
+from nanotir.recipes import Config, get_recipe
+from nanotir.rl.grading import judge_all
+from nanotir.rollout import Episode
+from nanotir.run.agent import load_agent, load_chat
+from nanotir.run.checkpoint import Checkpoint, read_progress
+from nanotir.run.folder import RunLog
+from nanotir.sft import make_examples, sft
+from nanotir.train import train, train_rl
 
 # From its third step on, the reward function does what the file `trouble` says.
 REWARD = """
@@ -128,11 +128,12 @@ def test_an_unforeseen_error_saves_first(run, flags, trouble, tmp_path):
 @pytest.mark.parametrize(
     "action, message",
     [
-        ("1 / 0", "Mend --reward-function"),
+        ("1 / 0", "Fix --reward-function"),
         ("1e300", "--lr"),
         # This breaks rank 1 outside the reward function, in its next batch.
         (
-            "os.environ['RANK'] == '1' and vars(sys.modules['pool']).pop('judge_all', 0) == 0",
+            "os.environ['RANK'] == '1' and "
+            "vars(sys.modules['nanotir.rl.grading']).pop('judge_all', 0) == 0",
             "rank 1 failed",
         ),
     ],
@@ -287,13 +288,13 @@ def test_a_full_disk_gets_one_line_and_the_run_resumes(run, flags, unbroken, tro
     assert_same_model(folder, unbroken)
 
 
-def test_an_edited_reward_file_is_noticed_unless_it_had_to_be_mended(run, flags, stop, trouble):
+def test_an_edited_reward_file_is_noticed_unless_it_had_to_be_fixed(run, flags, stop, trouble):
     stop()
     (trouble.parent / "mine.py").write_text(REWARD + "# edited")
     with pytest.raises(SystemExit, match="mine.py:score has changed.*--accept-edits"):
         run("train.py", *flags)
     trouble.write_text("None")
-    with pytest.raises(SystemExit, match="Mend --reward-function"):
+    with pytest.raises(SystemExit, match="Fix --reward-function"):
         run("train.py", *flags, "--accept-edits")
     (trouble.parent / "mine.py").write_text("def score(problem, episode): return True")
     run("train.py", *flags)
@@ -347,5 +348,17 @@ def test_rl_steps_with_the_recipes_betas(run, flags, trouble, monkeypatch):
         step(optimizer)
 
     monkeypatch.setattr(torch.optim.AdamW, "step", watched_step)
-    run("train.py", *flags, "--steps", 1, "--advantage", "ppo", "--adam-betas", 0.8, 0.7)
+    run(
+        "train.py",
+        *flags,
+        "--steps",
+        1,
+        "--advantage",
+        "ppo",
+        "--critic-warmup",
+        0,
+        "--adam-betas",
+        0.8,
+        0.7,
+    )
     assert seen == [(0.9, 0.95)] + [(0.8, 0.7)] * 4  # SFT, then policy and critic twice

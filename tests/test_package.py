@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import shutil
 import subprocess
 import sys
@@ -12,9 +11,9 @@ import zipfile
 import pytest
 from helpers import ROOT, write_jsonl
 
-qualified_source = runpy.run_path(str(ROOT / "package/nanotir/_imports.py"))["qualified_source"]
-RELEASED = json.loads((ROOT / "tests/released/interface.json").read_text())["modules"]
-SCRIPTS = {file.stem for file in ROOT.glob("*.py")} - {"setup", "__main__"}
+from nanotir.run.pipeline import _resume_command
+
+SCRIPTS = {file.stem for file in ROOT.glob("*.py")}
 
 
 def python(*arguments, cwd, site="", typed=""):
@@ -40,7 +39,8 @@ def build(kind, source, out):
 def checkout(tmp_path_factory):
     """A copy of the project, since a build writes into its source."""
     ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs", "tests")
-    return shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "nanotir", ignore=ignore)
+    folder = tmp_path_factory.mktemp("source") / "nanotir"
+    return shutil.copytree(ROOT, folder, symlinks=True, ignore=ignore)
 
 
 @pytest.fixture(scope="module")
@@ -57,10 +57,14 @@ def wheel(checkout, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def editable(checkout, tmp_path_factory):
-    """The folder that an editable install puts on the path."""
-    with zipfile.ZipFile(build("editable", checkout, tmp_path_factory.mktemp("editable"))) as files:
-        (path_file,) = [name for name in files.namelist() if name.endswith(".pth")]
-        return files.read(path_file).decode().strip()
+    """A folder with what an editable install puts into site-packages."""
+    folder = tmp_path_factory.mktemp("editable")
+    with zipfile.ZipFile(build("editable", checkout, folder / "wheel")) as archive:
+        archive.extractall(folder / "site")
+    (folder / "site" / "sitecustomize.py").write_text(
+        "import os, site; site.addsitedir(os.path.dirname(__file__))"
+    )
+    return folder / "site"
 
 
 @pytest.fixture
@@ -72,80 +76,55 @@ def project(tmp_path):
     return tmp_path
 
 
-def test_only_imports_of_siblings_change(tmp_path):
-    (tmp_path / "graders").mkdir()
-    (tmp_path / "graders" / "__init__.py").touch()
-    (tmp_path / "data.py").touch()
-    lines = {
-        "from data import Problem": "from nanotir.data import Problem",
-        "from graders.units import (\n a,\n)": "from nanotir.graders.units import (\n a,\n)",
-        "def f():\n    import data as d": "def f():\n    from nanotir import data as d",
-        "if 'é': import data; from data import a": (
-            "if 'é': from nanotir import data; from nanotir.data import a"
-        ),
-        "from dataclasses import field\nimport datasets": None,
-        "'''\nfrom data import Problem\n'''": None,
-    }
-    script = tmp_path / "script.py"
-    for before, after in lines.items():
-        script.write_bytes(before.encode())
-        assert qualified_source(script).decode() == (after or before)
-
-    script.write_text("import os\nimport graders.units")
-    with pytest.raises(ValueError, match="script.py, line 2"):
-        qualified_source(script)
-
-
 def test_the_wheel_claims_one_name_and_holds_every_file(wheel):
     assert [path.name for path in wheel.iterdir() if path.suffix != ".dist-info"] == ["nanotir"]
-    assert not (wheel / "nanotir" / "setup.py").exists()
-    for pattern in ("graders/**/*.py", "readers/**/*.py", "samples/*.jsonl", "templates/*"):
-        for file in ROOT.glob(pattern):
-            assert (wheel / "nanotir" / file.relative_to(ROOT)).read_bytes() == file.read_bytes()
+    for pattern in ("**/*.py", "**/*.jinja", "samples/*.jsonl", "samples/*.py"):
+        for file in (ROOT / "nanotir").glob(pattern):
+            assert (wheel / file.relative_to(ROOT)).read_bytes() == file.read_bytes()
 
 
 def test_every_module_imports_beside_a_users_own(wheel, project):
-    inner = [f"{file.parent.name}.{file.stem}" for file in ROOT.glob("*ers/[a-z]*.py")]
     program = f"""
-import importlib, sys
-for name in {sorted(SCRIPTS) + inner}:
-    importlib.import_module("nanotir." + name)
-assert not sys.modules.keys() & {SCRIPTS | {"graders", "readers"}}
+import importlib, pkgutil, sys, nanotir
+for module in pkgutil.walk_packages(nanotir.__path__, "nanotir."):
+    importlib.import_module(module.name)
+assert not sys.modules.keys() & {SCRIPTS | {"graders", "readers", "tools"}}
 import data, train
 print(data.owner, train.owner)
 """
     assert python("-c", program, cwd=project, site=wheel) == "user user\n"
 
 
-def test_an_editable_install_imports_from_the_checkout(editable, checkout, project):
+def test_an_editable_install_imports_from_the_checkout(editable, checkout, project, tmp_path):
     program = """
-import nanotir.data, nanotir.reward, nanotir.report, data
-print(data.owner, nanotir.reward.is_correct(r"\\boxed{42}", "42"), nanotir.data.__file__)
+import os, nanotir.data, nanotir.reward, data
+print(data.owner, nanotir.reward.is_correct(r"\\boxed{42}", "42"))
+print(os.path.realpath(nanotir.data.__file__))
 """
-    assert python("-c", program, cwd=project, site=editable) == f"user True {checkout}/data.py\n"
-    # That must leave no changed code in the checkout's __pycache__.
-    python("-c", "import data, reward, report", cwd=checkout)
+    assert python("-c", program, cwd=project, site=editable) == f"user True\n{checkout}/data.py\n"
+    program = "import importlib.util; print(importlib.util.find_spec('train'))"
+    assert python("-P", "-c", program, cwd=project, site=editable) == "None\n"
 
 
-@pytest.mark.parametrize("start", ["wheel", "editable", "resume command"])
-def test_under_the_command_the_released_names_are_ours_and_no_others(start, project, request):
-    site = request.getfixturevalue("editable" if start == "editable" else "wheel")
-    command = [site / "nanotir/data.py"] if start == "resume command" else ["-m", "nanotir", "data"]
+def test_under_the_command_a_users_modules_stay_theirs(wheel, project):
     # With -i this runs in the command's process, as a file given to --reward-function does.
-    typed = f"""
-import importlib.util, nanotir.reward, reward, tools, agent, run, graders
-print(reward is nanotir.reward, tools.owner, agent.owner, run.owner, graders.owner)
-files = {{name: str(importlib.util.find_spec(name).origin) for name in {sorted(SCRIPTS)}}}
-print([name for name, file in files.items() if not file.startswith({str(project)!r})])
-"""
-    path = f"{project}{os.pathsep}{site}"
-    output = python("-i", *command, "problems.jsonl", cwd=project, site=path, typed=typed)
-    row, owners, ours = output.splitlines()
-    assert json.loads(row)["answer"] == "42"
-    assert owners == "True user user user user"
-    assert ours == str(sorted(RELEASED))
+    typed = "import reward, tools, agent; print(reward.owner, tools.owner, agent.owner)\n"
+    command = ["-i", "-m", "nanotir", "data", "problems.jsonl"]
+    row, owners = python(*command, cwd=project, site=wheel, typed=typed).splitlines()
+    assert json.loads(row)["answer"] == "42" and owners == "user user user"
 
 
-def test_a_checkout_runs_as_a_command_with_no_install(checkout):
-    problems = checkout / "samples" / "arithmetic_test.jsonl"
-    assert '"question"' in python("-m", "nanotir", "data", problems, cwd=checkout.parent)
+def test_the_installed_command_prints_itself_as_the_way_to_resume(tmp_path):
+    command = _resume_command(["nanotir train", "--seed", "1"], tmp_path)
+    assert command.endswith(f" --num_processes 1 -m nanotir train --seed 1 --out {tmp_path}")
+
+
+def test_a_clone_with_no_symbolic_links_gets_one_line(checkout, tmp_path):
+    clone = shutil.copytree(checkout, tmp_path / "clone", symlinks=True)
+    for link in [path for path in (clone / "nanotir").iterdir() if path.is_symlink()]:
+        target = os.readlink(link)
+        link.unlink()
+        link.write_text(target)  # as git does with core.symlinks=false
+    done = subprocess.run([sys.executable, "train.py"], cwd=clone, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1
+    assert "core.symlinks=true" in done.stderr

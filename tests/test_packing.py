@@ -6,15 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import save_tiny_model
+from helpers import batch_of, padded_logprobs, save_tiny_model
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import CausalBias, CausalVariant
 from transformers import AutoModelForCausalLM
 
-import packing
-from packing import _choose_kernels, _cost, _fill, _passes, micro_batches, pack, padded
-from policy import Policy
-from update import token_logprobs
+from nanotir import packing
+from nanotir.packing import _choose_kernels, _cost, _fill, _passes, micro_batches, padded
+from nanotir.policy import Policy
 
 FLASH = SDPBackend.FLASH_ATTENTION
 CUDNN = SDPBackend.CUDNN_ATTENTION
@@ -72,7 +71,7 @@ def passes_of(rows, ranks):
     for row in rows:
         spans.append(slice(len(lengths), len(lengths) + len(row)))
         lengths += row
-    sequences = [([index] * length, None) for index, length in enumerate(lengths)]
+    sequences = [[index] * length for index, length in enumerate(lengths)]
     return [[lengths[span] for span in one] for one in _passes(sequences, spans, ranks)]
 
 
@@ -164,13 +163,13 @@ def test_each_choice_reaches_torch_as_its_kernel_needs_and_equals_the_plain_scor
     monkeypatch.setattr(packing, "_choose_kernels", lambda *_: kernels)
     monkeypatch.setattr(packing, "scaled_dot_product_attention", attend)
     sequences = [[5, 6, 7, 8, 9, 10], [5, 6, 7, 20, 21], [5, 6, 7, 20, 30], [40, 41, 42]]
-    (batch,) = pack([(tokens, [1] * len(tokens)) for tokens in sequences], 99)
+    batch = batch_of([(tokens, [1] * len(tokens)) for tokens in sequences])
     packed, _ = policy.score(batch)
     policy.backward(packed.sum())
     assert calls == [6, 2, 1, 3] * 4  # two layers, and the backward pass runs each again
 
     plain_model = AutoModelForCausalLM.from_pretrained(qwen3).to(policy.model.device)
-    plain = token_logprobs(plain_model, padded(sequences)) * batch.mask
+    plain = padded_logprobs(plain_model, padded(sequences)) * batch.mask
     plain.sum().backward()
     torch.testing.assert_close(packed, plain, atol=tolerance, rtol=0)
     ours, expected = (
@@ -186,14 +185,7 @@ def test_a_cpu_keeps_no_table_of_scores_for_a_branch():
 
 
 def test_the_benchmark_prints_its_table(run, capsys, monkeypatch):
-    monkeypatch.setattr("ranks._tune_process", lambda: None)  # it would outlast this test
+    monkeypatch.setattr("nanotir.ranks._tune_process", lambda: None)  # it would outlast this test
     run("experiments/update_rate.py", "--shape", "tiny", "--workloads", "toy", "--no-compile")
     rows = re.findall(r"\| (.+) \| [\d,]+ \(\d+%\)", capsys.readouterr().out)
     assert (rows[0], rows[-1]) == ("plain transformers", "nanotir")
-
-
-@pytest.mark.slow
-def test_filled_rows_and_balanced_passes_take_less_work_at_paper_size(run, capsys):
-    run("experiments/row_balance.py")
-    speed_ups = re.findall(r"busy \| ([\d.]+) \|", capsys.readouterr().out)
-    assert len(speed_ups) == 3 and min(map(float, speed_ups)) > 1

@@ -8,15 +8,15 @@ import resource
 import pytest
 import torch
 import torch._inductor.config
-from helpers import tiny_tokenizer
+from helpers import batch_of, tiny_tokenizer
 
-from policy import Policy, pack
-from ppo import Critic
-from ranks import TrainingError
+from nanotir.errors import TrainingError
+from nanotir.policy import Policy
+from nanotir.rl.models import Critic
 
 
 def take_step(policy, scale=1.0):
-    (batch,) = pack([([5, 6, 7, 8], [1, 1, 1, 1])], 99)
+    batch = batch_of([([5, 6, 7, 8], [1, 1, 1, 1])])
     policy.backward(scale * policy.score(batch)[0].sum())
     return policy.step(lr=1e-2, max_grad_norm=1.0)
 
@@ -29,7 +29,6 @@ def test_a_gradient_that_is_not_finite_leaves_no_trace(tiny_model, capsys, scale
         assert not math.isfinite(take_step(policy, scale))
         assert not math.isfinite(take_step(policy, scale))
         torch.testing.assert_close(policy.state(), undisturbed.state(), atol=0, rtol=0)
-    assert (policy.skipped_updates, undisturbed.skipped_updates) == (4, 0)
     assert capsys.readouterr().out.count("warning:") == 4
 
 

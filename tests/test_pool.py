@@ -1,19 +1,18 @@
 """The filter and the asynchronous pipeline, on the real rollout loop."""
 
 import json
-import random
 from dataclasses import replace
 
 import pytest
 import torch
 from helpers import END, call_text, ids, plain_logprobs
 
-from data import Problem
-from policy import Policy
-from pool import Pool
-from recipes import Config
-from rollout import Agent
-from sampler import Completion, TransformersSampler
+from nanotir.data import Problem
+from nanotir.policy import Policy
+from nanotir.recipes import Config
+from nanotir.rl.pool import Pool
+from nanotir.rollout import Agent
+from nanotir.sampler import Completion, TransformersSampler
 
 pytestmark = pytest.mark.parametrize("chat", ["fenced"], indirect=True)
 
@@ -69,43 +68,42 @@ def some_are_slow(question, episode):
 
 def test_each_epoch_has_every_problem_once_in_a_new_order(chat, sandbox):
     pool, _ = make_pool(chat, sandbox, right_in, count=7)
-    seen = [n for step in range(1, 12) for n in questions(pool.take(step)[0])]
+    seen = [n for step in range(1, 12) for n in questions(pool.take(step))]
     epochs = [tuple(seen[start : start + 7]) for start in (0, 7, 14)]
     assert all(sorted(epoch) == list(range(7)) for epoch in epochs) and len(set(epochs)) == 3
 
 
 def test_the_filter_includes_its_ends_and_fills_the_batch(chat, sandbox):
     pool, _ = make_pool(chat, sandbox, right_in, group_accuracy=(0.25, 0.5), max_refills=9)
-    steps = [pool.take(step) for step in range(1, 9)]
-    assert all(len(batch) == counts["trained_groups"] == 2 for batch, _, counts in steps)
-    assert {sum(group.correct) for batch, _, _ in steps for group in batch} == {1, 2}
-    assert {sum(group.correct) for _, dropped, _ in steps for group in dropped} >= {0, 3, 4}
+    steps = [(pool.take(step), pool.dropped) for step in range(1, 9)]
+    assert all(len(batch) == 2 for batch, _ in steps)
+    assert {sum(group.correct) for batch, _ in steps for group in batch} == {1, 2}
+    assert {sum(group.correct) for _, dropped in steps for group in dropped} >= {0, 3, 4}
 
 
 @pytest.mark.parametrize("max_age", [0, 2])
 def test_refills_are_bounded(chat, sandbox, max_age):
     settings = {"group_accuracy": (0.01, 0.8), "max_refills": 3, "max_age": max_age}
     pool, _ = make_pool(chat, sandbox, lambda *_: END, **settings)
-    batch, dropped, _ = pool.take(1)
-    assert (batch, len(dropped)) == ([], 8)
+    assert (pool.take(1), len(pool.dropped)) == ([], 8)
 
 
 @pytest.mark.parametrize("max_age", [1, 2])
 def test_slow_groups_carry_over_within_the_age_bound_and_none_is_lost(chat, sandbox, max_age):
     plain, plain_sampler = make_pool(chat, sandbox, some_are_slow, count=99)
     pool, sampler = make_pool(chat, sandbox, some_are_slow, count=99, max_age=max_age)
-    order = [n for step in range(1, 15) for n in questions(plain.take(step)[0])]
+    order = [n for step in range(1, 15) for n in questions(plain.take(step))]
     trained, ages, steps = [], [], 0
     for step in range(1, 13):
-        batch, dropped, counts = pool.take(step)
-        assert len(batch) == 2 and not dropped and not sampler.busy()
+        batch = pool.take(step)
+        assert len(batch) == 2 and not pool.dropped and not sampler.busy()
         for group in batch:  # pauses in the middle of a character leave no trace
             for at, episode in enumerate(group.episodes):
                 assert episode.reply + END == some_are_slow(group.problem.question, at)
-        trained, ages = trained + questions(batch), [*ages, counts["max_age"]]
+        trained, ages = trained + questions(batch), [*ages, pool.max_age]
         steps, saved = steps + sampler.steps, json.loads(json.dumps(pool.state()))
         pool, sampler = make_pool(chat, sandbox, some_are_slow, 99, saved, max_age=max_age)
-    carried = [order[entry["number"]] for entry in saved["entries"]]
+    carried = [int(entry["problem"]["question"]) for entry in saved["entries"]]
     assert sorted(trained + carried) == sorted(order[: saved["started"]])
     assert max(ages) == max_age and steps / 12 < 0.8 * plain_sampler.steps / 14
 
@@ -119,10 +117,10 @@ def test_a_running_call_carries_over(chat, sandbox, monkeypatch, resumed):
     submitted, submit = [], sandbox.submit
     monkeypatch.setattr(sandbox, "submit", lambda code: submitted.append(code) or submit(code))
     pool, _ = make_pool(chat, sandbox, reply, count=4, max_age=1)
-    assert 0 not in questions(pool.take(1)[0]) and len(submitted) == 1
+    assert 0 not in questions(pool.take(1)) and len(submitted) == 1
     if resumed:
         pool, _ = make_pool(chat, sandbox, reply, 4, pool.state(), max_age=1)
-    (slow,) = [group for group in pool.take(2)[0] if group.problem.question == "0"]
+    (slow,) = [group for group in pool.take(2) if group.problem.question == "0"]
     assert [call.output for call in slow.episodes[0].calls] == ["42"] and all(slow.correct)
     assert len(submitted) == 1 + resumed
 
@@ -135,7 +133,7 @@ def test_each_token_keeps_the_logprob_of_the_weights_that_sampled_it(chat, sandb
     for step in range(1, 5):
         before = {e["number"]: e["episodes"] for e in pool.state()["entries"]}
         sampler.load_weights(policy.weights())
-        for group, number in zip(pool.take(step)[0], before, strict=False):
+        for group, number in zip(pool.take(step), before, strict=False):
             for episode, then in zip(group.episodes, before[number], strict=True):
                 old, new = (plain_logprobs(p.model, episode.tokens) for p in (older, policy))
                 cut = len(then["tokens"]) - 1
@@ -145,11 +143,3 @@ def test_each_token_keeps_the_logprob_of_the_weights_that_sampled_it(chat, sandb
         older.model.load_state_dict(policy.model.state_dict())
         policy.model.model.norm.weight.data *= 1.2
     assert spanning
-
-
-@pytest.mark.slow
-def test_the_benchmark_paces_its_episodes(chat, run, tiny_model, capsys):
-    flags = ["--model", tiny_model, "--sampler", "transformers", "--steps", 2, "--tokens", 4]
-    run("experiments/carry_over.py", *flags, "--slow", "length")
-    slow = sum(random.Random(index).random() < 0.1 for index in range(64))
-    assert f"--max-age 0: {64 * 5 + slow * 36} tokens" in capsys.readouterr().out

@@ -6,17 +6,18 @@ import statistics
 
 import pytest
 import torch
-from helpers import plain_logprobs
+from helpers import batch_of, make_updates_once, plain_logprobs, token_level_rows
 
-from advantages import make_rows
-from data import Problem
-from grpo_tcr import episode_means, group_advantages, policy_loss
-from judge import Group, Verdict
-from policy import Policy, pack
-from ppo import Critic, gae, reinforce_advantages, token_rewards, value_loss, whiten
-from recipes import Config
-from rollout import Episode
-from update import Models, backward, update
+from nanotir.data import Problem
+from nanotir.grpo_tcr import group_advantages, policy_loss
+from nanotir.policy import Policy
+from nanotir.recipes import Config
+from nanotir.rl.grading import Group, Verdict
+from nanotir.rl.models import Critic, Models
+from nanotir.rl.ppo import gae, rewards_to_go, token_rewards, value_loss, whiten
+from nanotir.rl.variants import episode_means
+from nanotir.rollout import Episode
+from nanotir.train import backward, make_row
 
 SEEDS = range(25)
 
@@ -79,13 +80,12 @@ def test_the_worked_sequence_loss():
     [
         ("reinforce", [0.4472, -2.2361, 0.4472, 0.4472]),
         ("reinforce-baseline", [1.2127, -1.6977, -0.2425, -0.2425]),
-        ("grpo", [0.7071, -0.7071, 0, 0]),
     ],
 )
 def test_the_worked_reinforce_advantages(advantage, expected):
     lengths = [2, 1, 1, 2]
     groups = groups_of([[1.0, 0.0], [1.0, 1.0]], lengths)
-    rows = make_rows(Models(None), groups, 1, Config(advantage=advantage))
+    rows = token_level_rows(Models(None), groups, Config(advantage=advantage))
     for row, value, length in zip(rows, expected, lengths, strict=True):
         assert row["advantages"] == pytest.approx([0] + [value] * length, abs=1e-4)
 
@@ -93,7 +93,7 @@ def test_the_worked_reinforce_advantages(advantage, expected):
 @pytest.mark.parametrize("advantage", ["reinforce", "reinforce-baseline"])
 def test_equal_rewards_give_exactly_zero(advantage):
     groups = groups_of([[0.35] * 7] * 2, range(1, 15))
-    rows = make_rows(Models(None), groups, 1, Config(advantage=advantage))
+    rows = token_level_rows(Models(None), groups, Config(advantage=advantage))
     assert not any(value for row in rows for value in row["advantages"])
 
 
@@ -153,7 +153,7 @@ def test_reinforce_with_kl_against_a_loop(seed):
     for b, row in enumerate(own):
         for t in row:
             table[b][t] = float(rewards[b] - sum(penalty[b, u] for u in row if u >= t))
-    close(reinforce_advantages(token_rewards(rewards, mask, penalty), mask), whitened(table, own))
+    close(whiten(rewards_to_go(token_rewards(rewards, mask, penalty)), mask), whitened(table, own))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -187,30 +187,32 @@ def test_the_value_loss_against_a_loop(seed):
 def test_the_sequence_gradient_is_a_mean_of_episode_means(tiny_model, micro_batch_tokens):
     cfg = Config(sequence_ratio=True, micro_batch_tokens=micro_batch_tokens)
     policy = Policy(tiny_model, torch.float32)
-    rows = make_rows(Models(policy), groups_of([[1.0, 0.0], [1.0, 1.0]], [9, 2, 4, 5]), 1, cfg)
+    groups = groups_of([[1.0, 0.0], [1.0, 1.0]], [9, 2, 4, 5])
+    rows = [make_row(episode, cfg) for group in groups for episode in group.episodes]
     loss = 0
-    for row in rows:
+    for row, advantage in zip(rows, [0.7, -0.7, 0.0, 0.0], strict=True):
+        row["advantages"] = [advantage * by_model for by_model in row["mask"]]
         logprobs = plain_logprobs(policy.model, row["tokens"])
-        row["old_logprobs"] = [0.0, *logprobs.tolist()]
+        row["old_logprobs"] = row["sampler_logprobs"] = [0.0, *logprobs.tolist()]
         loss -= row["advantages"][-1] * logprobs.mean() / 4
     expected = torch.autograd.grad(loss, list(policy.model.parameters()))
-    backward(policy, None, rows, cfg)
+    backward(Models(policy), rows, cfg)
     torch.testing.assert_close([w.grad for w in policy.model.parameters()], list(expected))
 
 
 def test_reinforce_takes_the_kl_from_the_reward_and_not_again_from_the_loss(tiny_model):
     cfg, policy = Config(advantage="reinforce", kl_coef=0.5), Policy(tiny_model, torch.float32)
-    rows = make_rows(Models(policy, policy), groups_of([[1.0, 0.0]], [3, 3]), 1, cfg)
+    rows = token_level_rows(Models(policy, policy), groups_of([[1.0, 0.0]], [3, 3]), cfg)
     kl = (-1 - plain_logprobs(policy.model, rows[0]["tokens"])).tolist()
     table = [[0, *(reward - 0.5 * sum(kl[t:]) for t in range(3))] for reward in (1, 0)]
     close(torch.tensor([row["advantages"] for row in rows]), whitened(table, [[1, 2, 3]] * 2))
-    assert backward(policy, policy, rows, cfg)["kl"] == 0
+    assert backward(Models(policy, policy), rows, cfg)["kl"] == 0
 
 
 def test_a_value_is_of_the_state_before_its_token(tiny_model):
     critic = Critic(tiny_model, torch.float32)
     torch.nn.init.normal_(critic.model.lm_head.weight)
-    (batch,) = pack([([1, 2, 3, 4], [0, 1, 1, 1]), ([1, 2, 9, 4], [0, 1, 1, 1])], 99)
+    batch = batch_of([([1, 2, 3, 4], [0, 1, 1, 1]), ([1, 2, 9, 4], [0, 1, 1, 1])])
     one, other = critic.score(batch)[0].tolist()
     assert one[:3] == pytest.approx(other[:3]) and one[3] != pytest.approx(other[3])
 
@@ -224,7 +226,7 @@ def test_the_critic_learns_the_mean_reward_while_the_policy_waits(tiny_model):
     )
     for step in range(1, 42):
         assert models.policy.model.lm_head.weight.equal(before)
-        rows = make_rows(models, groups, step, cfg)
-        update(models, rows, step, cfg)
+        rows = token_level_rows(models, groups, cfg)
+        make_updates_once(models, [rows], cfg, step)
     assert rows[0]["old_values"] == pytest.approx([0, 0.25, 0.25, 0.25], abs=0.05)
     assert not models.policy.model.lm_head.weight.equal(before)

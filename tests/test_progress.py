@@ -2,19 +2,21 @@
 
 import json
 import re
-import sys
 from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 from helpers import ids, write_jsonl
 
-import policy
-import run as run_module
-from recipes import RECIPES, as_begun, changed_settings, get_recipe, parse_config
-from rollout import Episode
-from runlog import Pace, RunLog, duration
-from update import load_models
+from nanotir.flags import parse_config
+from nanotir.migration import as_begun
+from nanotir.policy import model as policy
+from nanotir.recipes import RECIPES, get_recipe
+from nanotir.rl.models import load_models, load_policy
+from nanotir.rollout import Episode
+from nanotir.run import pipeline, steps
+from nanotir.run.progress import Progress, duration
+from nanotir.validation import changed_settings
 
 
 @pytest.mark.parametrize(
@@ -37,8 +39,7 @@ def test_only_the_demo_as_it_is_scores_its_base_on_fewer_problems(flags, limit):
     assert parse_config(flags.split()).base_eval_limit == limit
 
 
-def test_a_run_resumes_with_the_base_limit_that_it_began_with(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train.py"])
+def test_a_run_resumes_with_the_base_limit_that_it_began_with():
     assert get_recipe(model="mine").base_eval_limit is None
     saved = asdict(get_recipe())
     assert as_begun(saved, get_recipe()).base_eval_limit == 28
@@ -47,8 +48,7 @@ def test_a_run_resumes_with_the_base_limit_that_it_began_with(monkeypatch):
     assert resumed.base_eval_limit is None and not changed_settings(saved, resumed, ignore=())
 
 
-def test_only_new_runs_for_gpus_compile_unasked(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train.py"])
+def test_only_new_runs_for_gpus_compile_unasked():
     for name in RECIPES:
         assert get_recipe(name).compile == (name not in ("demo", "smoke"))
         assert not get_recipe(name, size="demo").compile
@@ -57,22 +57,21 @@ def test_only_new_runs_for_gpus_compile_unasked(monkeypatch):
     assert as_begun(saved, cfg).compile
     del saved["compile"]
     assert not as_begun(saved, cfg).compile
-    monkeypatch.setattr(sys, "argv", ["train.py", "--compile"])
-    assert as_begun(saved, cfg).compile and not changed_settings(saved, cfg, ignore=())
+    assert as_begun(saved, cfg, {"compile"}).compile and not changed_settings(saved, cfg, ignore=())
 
 
 @pytest.mark.parametrize("is_on", [False, True])
 def test_compile_reaches_the_policy_the_reference_and_the_critic(tiny_model, monkeypatch, is_on):
     compiled = []
-    monkeypatch.setattr(policy, "_check_compiler", lambda: None)
-    monkeypatch.setattr(policy, "_compile", lambda *parts: compiled.append(parts))
+    monkeypatch.setattr(policy, "check_compiler", lambda: None)
+    monkeypatch.setattr(policy, "compile_parts", lambda *parts: compiled.append(parts))
     cfg = get_recipe(advantage="ppo", kl_coef=0.1, compile=is_on)
-    load_models(run_module._load_policy(tiny_model, cfg), tiny_model, cfg)
+    load_models(load_policy(tiny_model, cfg), tiny_model, cfg)
     assert len(compiled) == 3 * is_on
 
 
 def test_the_time_left_follows_the_recent_steps_and_the_last_evaluation():
-    pace = Pace()
+    pace = Progress()
     assert pace.seconds_left(steps=9, held_out_episodes=100) is None
     for rollout_seconds in (999, 20, 20, 20, 20, 20):
         pace.add_step(rollout_seconds, update_seconds=10, episodes=40)
@@ -83,16 +82,16 @@ def test_the_time_left_follows_the_recent_steps_and_the_last_evaluation():
 
 
 @pytest.mark.parametrize("chat", ["fenced"], indirect=True)
-def test_a_shown_episode_is_short_and_has_no_control_characters(chat, tmp_path, capsys):
+def test_a_shown_episode_is_short_and_has_no_control_characters(chat, capsys):
     text = "a\x1b[2J\r\x9b\x07\n\tb"
-    log = RunLog(str(tmp_path), "")
+    log = Progress()
     episode = Episode(tokens=ids(chat, text + "x" * 5000 + "end"))
     log.show_first_episode(chat, "Q\x1b?", episode)
     assert capsys.readouterr().out == ""  # it has not ended
     episode.stop = "length"
     for _ in range(2):
         log.show_first_episode(chat, "Q\x1b?", episode)
-    run_module._show_solved([{"correct": True, "calls": [], "question": "Q", "response": text}])
+    pipeline._show_solved([{"correct": True, "calls": [], "question": "Q", "response": text}])
     shown = capsys.readouterr().out
     assert shown.count("a?[2J???\n\tb") == 2 and "Q??" in shown
     assert "xend" in shown and len(shown) < 1400
@@ -102,7 +101,7 @@ def test_a_run_shows_an_episode_first_and_counts_all_that_is_left(
     run, tiny_model, tmp_path, capsys, monkeypatch
 ):
     ticks = iter(range(0, 10**9, 3600))  # so an evaluation takes an hour
-    monkeypatch.setattr(run_module, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    monkeypatch.setattr(steps, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     held_out = write_jsonl(tmp_path / "h.jsonl", [{"question": q, "answer": 1} for q in "ABCD"])
     flags = ["--recipe", "smoke", "--model", tiny_model, "--sampler", "transformers", "--out", "r"]
     flags += ["--trajectories", "None", "--max-response-tokens", 17, "--eval-every", 2]
@@ -111,9 +110,8 @@ def test_a_run_shows_an_episode_first_and_counts_all_that_is_left(
 
     assert shown.index("A first episode:\n\nA\n") < shown.index("base: 0.0% on 1 problems")
     assert shown.count("A first episode") == 1
-    assert "roughly 24.0 h to sample 24 episodes" in shown  # 2 steps of 8, 2 evaluations of 4
-    # Each step's advantages take an hour too, and 8 held-out episodes remain after either step.
-    assert re.findall(r"about (.*) left", shown) == ["9.0 h", "8.0 h"]
+    # A step's rollout and updates take an hour each, and 8 held-out episodes remain after either.
+    assert re.findall(r"about (.*) left", shown) == ["11.0 h", "8.0 h"]
     assert "scored on only 1 of the 4 problems" in shown
     scores = json.loads((tmp_path / "r" / "eval.json").read_text())
     assert (scores["base"]["problems"], scores["rl"]["problems"]) == (1, 4)

@@ -12,7 +12,7 @@ from on_ranks import UPDATES
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from ranks import own_cores
+from nanotir.ranks import own_cores
 
 
 @pytest.fixture(scope="module", params=["tied", "untied"])

@@ -8,11 +8,12 @@ import torch
 from helpers import Job, read_jsonl, save_tiny_model, trajectory, write_jsonl
 from safetensors.torch import load_file
 
-from chat import Chat
-from data import Trajectory
-from policy import Policy
-from recipes import RECIPES, Config, get_recipe, parse_config
-from sft import make_examples, sft
+from nanotir.chat import Chat
+from nanotir.data import Trajectory
+from nanotir.flags import parse_config
+from nanotir.policy import Policy
+from nanotir.recipes import RECIPES, Config, get_recipe
+from nanotir.sft import make_examples, sft
 
 PAPERS = [name for name in RECIPES if name not in ("demo", "smoke")]
 VARIANTS = ["zerotir-reinforce --advantage reinforce --kl-coef 0.01", "zerotir-ppo --max-age 2"]

@@ -1,7 +1,7 @@
-"""What worked with the release, commit 03d4713, still works: its names, flags and run folders.
+"""What the docs of the releases show still works, and what those releases stored still opens.
 
-That commit wrote all the data in tests/released/, through the two scripts there. When a test here
-fails, mend the code and leave the data.
+Commits 03d4713 (format version 1) and 9684dcb (version 2, named v2_*) wrote all the data in
+tests/released/. When a test here fails, fix the code and leave the data.
 """
 
 import dataclasses
@@ -13,16 +13,20 @@ import signal
 
 import pytest
 import torch
-from helpers import ROOT, read_jsonl, write_jsonl
+from helpers import ROOT, Job, read_jsonl, write_jsonl
 from released.interface import describe, plain
 from safetensors.torch import load_file
 
-from data import load_problems, load_trajectories
-from recipes import Config, as_begun, parse_config
-from runlog import digest
+from nanotir import data, migration
+from nanotir.data import load_problems, load_trajectories
+from nanotir.flags import parse_config
+from nanotir.policy import Policy
+from nanotir.recipes import Config
+from nanotir.run.checkpoint import Checkpoint
 
 RELEASED = ROOT / "tests" / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+VERSION_1 = json.loads((RELEASED / "version1_recipes.json").read_text())
 COMMANDS = json.loads((RELEASED / "stopped" / "commands.json").read_text())
 
 
@@ -54,57 +58,30 @@ def _name_and_default(text):
     return name, default
 
 
-def broken_uses(name, then, now):
-    """Say why code written for the description `then` might not work with that of `now`."""
-    if now is None:
-        return [f"{name} is gone"]
-    if now["kind"] != then["kind"]:
-        return [f"{name} was a {then['kind']}, and is now a {now['kind']}"]
-
-    faults = broken_calls(then.get("parameters", {}), now.get("parameters", {}))
-    if then["kind"] == "choices":
-        faults += [f"lost {choice!r}" for choice in then["value"] if choice not in now["value"]]
-    elif then.get("value") != now.get("value"):
-        faults.append(f"was {then['value']!r}, and is now {now['value']!r}")
-    if "fields" in then:
-        faults += [f"lost the field {f}" for f in then["fields"] if f not in now.get("fields", [])]
-        if then["frozen"] != now.get("frozen"):
-            faults.append(f"had frozen={then['frozen']}")
-    faults = [f"{name} {fault}" for fault in faults]
-    for member, described in then.get("members", {}).items():
-        faults += broken_uses(f"{name}.{member}", described, now["members"].get(member))
-    return faults
-
-
 @pytest.mark.parametrize("module_name", INTERFACE["modules"])
-def test_a_module_keeps_its_names_and_signatures(module_name):
-    module = importlib.import_module(module_name)
-    faults = []
+def test_the_documented_names_keep_their_signatures_and_fields(module_name):
+    module = importlib.import_module(f"nanotir.{module_name}")
     for name, then in INTERFACE["modules"][module_name].items():
-        now = describe(getattr(module, name), ROOT) if hasattr(module, name) else None
-        faults += broken_uses(name, then, now)
-    assert not faults, "\n".join(faults)
+        now = describe(module, name, ROOT)
+        assert not broken_calls(then, now), name
+        assert set(then.get("fields", ())) <= set(now.get("fields", ())), name
 
 
-def released_settings(cfg):
-    """The values of those settings that the release had."""
-    values = plain(dataclasses.asdict(cfg), ROOT)
-    return {name: values[name] for name in INTERFACE["defaults"]}
+def values_of(cfg):
+    return plain(dataclasses.asdict(cfg), ROOT)
 
 
 def test_every_flag_sets_its_setting():
     for line, setting in INTERFACE["settings"].items():
-        assert setting.items() <= released_settings(parse_config(line.split())).items(), line
+        assert setting.items() <= values_of(parse_config(line.split())).items(), line
 
 
-def test_a_run_of_any_recipe_at_any_size_resumes_with_its_values():
-    assert released_settings(Config()) == INTERFACE["defaults"]
-    for line, changes in INTERFACE["recipes"].items():
-        expected = INTERFACE["defaults"] | changes
-        cfg = as_begun(expected, parse_config(line.split()))
-        assert released_settings(cfg) == expected, line
-        for name in dataclasses.asdict(cfg).keys() - expected.keys():  # it had their defaults
-            assert getattr(cfg, name) == getattr(Config(), name), line
+@pytest.mark.parametrize("release", [VERSION_1, INTERFACE], ids=["version 1", "version 2"])
+def test_a_run_of_any_recipe_at_any_size_resumes_with_its_values(release):
+    for line, changes in release["recipes"].items():
+        saved = release["defaults"] | changes
+        cfg = migration.as_begun(saved, parse_config(line.split()))
+        assert values_of(cfg) == values_of(Config()) | saved, line  # newer ones had their defaults
 
 
 def test_the_samples_load_to_the_same_digests():
@@ -112,13 +89,17 @@ def test_the_samples_load_to_the_same_digests():
     digests = json.loads((RELEASED / "digests.json").read_text())
     for kind, load in (("problems", load_problems), ("trajectories", load_trajectories)):
         for name, expected in digests[kind].items():
-            assert digest(load(ROOT / "samples" / name)) == expected, name
+            assert (
+                migration.data_digest("train", kind, load(ROOT / "samples" / name)) == expected
+            ), name
 
 
 @pytest.fixture
 def command(run, tmp_path):
     """Run a command line in a copy of the folder in which the release's runs were stopped."""
     shutil.copytree(RELEASED / "stopped", tmp_path, dirs_exist_ok=True)
+    # Version 1 sampled past the end tokens that only this file names, which was a fault.
+    (tmp_path / "model" / "generation_config.json").unlink()
     on_closed_pipe = signal.getsignal(signal.SIGPIPE)
     yield lambda line: run(*shlex.split(line))
     # The scripts set these for the whole process.
@@ -131,20 +112,37 @@ def weights(folder):
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
-@pytest.mark.parametrize("name", ["between_updates", "ppo_max_age"])
+STOPPED = ["between_updates", "ppo_max_age", "v2_between_updates", "v2_lora", "v2_ppo_max_age"]
+
+
+@pytest.mark.parametrize("name", STOPPED)
 def test_a_stopped_run_reports_and_resumes_to_the_same_end(name, command, tmp_path):
-    folder, finished = tmp_path / name, RELEASED / "finished" / name
-    steps_before = read_jsonl(folder / "metrics.jsonl")
+    steps_before = read_jsonl(tmp_path / name / "metrics.jsonl")
     command(f"report.py {name} --out before.html")
     assert "boxed{42}" in (tmp_path / "before.html").read_text()
-
-    # The release sampled past the end tokens that only this file names, which was a fault.
-    (tmp_path / "model" / "generation_config.json").unlink()
     command(COMMANDS[name])
-
     # The times in these lines show that the finished steps were not done again.
+    assert read_jsonl(tmp_path / name / "metrics.jsonl")[: len(steps_before)] == steps_before
+    assert_same_end(tmp_path, name)
+    command(COMMANDS[name])  # the folder is now in today's format, and opens again
+
+
+@pytest.mark.parametrize("name", ["v2_between_updates", "v2_lora", "v2_ppo_max_age"])
+def test_a_new_run_ends_as_it_did_under_the_release(name, command, tmp_path):
+    shutil.rmtree(tmp_path / name)
+    command(COMMANDS[name])
+    assert_same_end(tmp_path, name)
+
+
+@pytest.mark.slow
+def test_two_ranks_end_as_they_did_under_the_release(command, tmp_path):
+    Job(*shlex.split(COMMANDS["v2_two_ranks"]), cwd=tmp_path, ranks=2).finish()
+    assert_same_end(tmp_path, "v2_two_ranks")
+
+
+def assert_same_end(tmp_path, name):
+    folder, finished = tmp_path / name, RELEASED / "finished" / name
     steps = read_jsonl(folder / "metrics.jsonl")
-    assert steps[: len(steps_before)] == steps_before
     for step, expected in zip(steps, read_jsonl(finished / "metrics.jsonl"), strict=True):
         for key, value in expected.items():
             if isinstance(value, float):
@@ -162,27 +160,57 @@ def test_a_stopped_run_reports_and_resumes_to_the_same_end(name, command, tmp_pa
     assert "boxed{42}" in (folder / "report.html").read_text()
 
 
-@pytest.mark.parametrize(
-    "solution, gold, note",
-    [
-        (r"\boxed{41} and \boxed{42}", "41, 42", "misread, and are corrected"),
-        (r"\boxed{x} or \boxed{42}", "42", "must keep"),
-    ],
-)
-def test_a_run_resumes_where_a_row_is_read_differently_today(
-    command, tmp_path, capsys, solution, gold, note
-):
-    rows = read_jsonl(tmp_path / "held_out.jsonl")
-    assert rows[0] == {"question": "W?", "answer": 42}  # as the release reads the next row, too
-    write_jsonl(tmp_path / "held_out.jsonl", [{"question": "W?", "solution": solution}, rows[1]])
-    for _ in range(2):
-        command(COMMANDS["between_updates"])
-    assert note in capsys.readouterr().out
-    assert read_jsonl(tmp_path / "between_updates/episodes/eval-rl.jsonl")[0]["answer"] == gold
+def test_float16s_loss_scale_carries_over(command, tmp_path):
+    policy = Policy(str(tmp_path / "model"), torch.float16)
+    assert Checkpoint(tmp_path / "v2_float16", "rl", policy).step == 1
+    assert policy.loss_scaler.state_dict()["_growth_tracker"] == 3
+    command(COMMANDS["v2_float16"])
+    assert len(read_jsonl(tmp_path / "v2_float16" / "metrics.jsonl")) == 3
 
-    write_jsonl(tmp_path / "held_out.jsonl", [{"question": "W?", "answer": 41}, rows[1]])
+
+@pytest.mark.parametrize("name", ["between_updates", "v2_between_updates"])
+def test_an_old_run_asks_before_it_takes_rows_that_read_differently(command, tmp_path, name):
+    _, second = read_jsonl(tmp_path / "held_out.jsonl")
+    # Version 1 read this row as it reads the one that it had, with the answer 42.
+    row = {"question": "W?", "solution": r"\boxed{41} and \boxed{42}"}
+    write_jsonl(tmp_path / "held_out.jsonl", [row, second])
+    with pytest.raises(SystemExit, match="rows of --eval-problems differ.*--accept-edits"):
+        command(COMMANDS[name])
+    command(COMMANDS[name] + " --accept-edits")
+    assert read_jsonl(tmp_path / name / "episodes/eval-rl.jsonl")[0]["answer"] == "41, 42"
+
+    command(COMMANDS[name])  # from now on it knows the raw rows, so any change is an edit
+    write_jsonl(tmp_path / "held_out.jsonl", [{"question": "W?", "answer": 41}, second])
     with pytest.raises(SystemExit, match="--eval-problems held other rows"):
-        command(COMMANDS["between_updates"])
+        command(COMMANDS[name] + " --accept-edits")
+
+
+def test_a_new_run_resumes_after_a_reader_has_changed(command, tmp_path, monkeypatch):
+    command(COMMANDS["v2_ppo_max_age"])
+    read = data.problem_from_row
+    monkeypatch.setattr(data, "problem_from_row", lambda row: read(row) | {"domain": "science"})
+    command(COMMANDS["v2_ppo_max_age"] + " --steps 8")
+    steps = read_jsonl(tmp_path / "v2_ppo_max_age" / "metrics.jsonl")
+    # Groups that carried over have kept their own problems.
+    assert "accuracy_math" in steps[4] and "accuracy_math" not in steps[7]
+
+
+@pytest.mark.parametrize("name", ["ppo_max_age", "v2_ppo_max_age"])
+def test_a_carried_group_is_never_graded_against_another_problem(command, tmp_path, name):
+    problems = read_jsonl(tmp_path / "problems.jsonl")
+    write_jsonl(tmp_path / "problems.jsonl", problems[1:] + problems[:1])
+    command(COMMANDS[name] + " --accept-edits")
+    episodes = read_jsonl(tmp_path / name / "episodes" / "step-0003.jsonl")
+    assert episodes and all(one["question"] in one["pieces"][0][1] for one in episodes)
+
+
+def test_a_half_done_collect_resumes_to_the_same_end(command, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="kept.jsonl.partial differ"):
+        command(COMMANDS["v2_collect"] + " --k 9")
+    command(COMMANDS["v2_collect"])
+    assert "Resuming after problem 4" in capsys.readouterr().out
+    expected = read_jsonl(RELEASED / "finished" / "v2_collect" / "kept.jsonl")
+    assert read_jsonl(tmp_path / "v2_collect" / "kept.jsonl") == expected
 
 
 def test_a_half_done_filter_resumes_to_the_same_end(command, tmp_path):

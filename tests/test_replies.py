@@ -6,8 +6,8 @@ import random
 import pytest
 from helpers import write_jsonl
 
-from chat import call_message
-from data import load_problems, load_trajectories
+from nanotir.chat import call_message
+from nanotir.data import load_problems, load_trajectories
 
 USER = {"role": "user", "content": "Q"}
 OUTPUT = {"role": "tool", "content": "42"}

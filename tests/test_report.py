@@ -15,11 +15,11 @@ import torch
 from helpers import ROOT, read_jsonl, write_jsonl
 from playwright.sync_api import sync_playwright
 
-from chat import Chat, call_message
-from policy import Policy
-from recipes import Config
-from report import curve_value, write_report
-from sft import sft
+from nanotir.chat import Chat, call_message
+from nanotir.policy import Policy
+from nanotir.recipes import Config
+from nanotir.reporting.page import curve_value, write_report
+from nanotir.sft import sft
 
 HOSTILE = "</pre><script>x=1</script>"
 QUESTION = '<img src="a" onerror="x=1">' + "long" * 30
@@ -34,7 +34,8 @@ def folder(tiny_model, tmp_path_factory):
     start += [{"role": "tool", "content": "'<i><i>'"}]
     replies = [{"role": "assistant", "content": f"{HOSTILE}\\boxed{{{n}}}"} for n in (1, 2)]
     cfg = Config(sft_epochs=250, sft_max_steps=None, sft_lr=1e-2, save_every=999)
-    sft(policy, [chat.encode([*start, reply]) for reply in replies], cfg, root)
+    encoded = [chat.encode([*start, reply]) for reply in replies]
+    sft(policy, [{"tokens": tokens, "mask": mask} for tokens, mask in encoded], cfg, root)
     policy.save(root / "model", chat.tokenizer, chat.stop_ids)
     flags = ["--model", root / "model", "--trajectories", "None", "--sampler", "transformers"]
     flags += ["--problems", write_jsonl(root / "p.jsonl", [{"question": QUESTION, "answer": 1}])]

@@ -7,20 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from helpers import ROOT, read_jsonl
+from helpers import ROOT, majority, read_jsonl
 
-from data import Problem
-from evaluate import majority
-from judge import judge
-from reward import (
-    final_answer,
-    is_correct,
-    outcome_reward,
-    overlong_penalty,
-    same_answer,
-    tool_reward,
-)
-from rollout import Episode
+from nanotir.data import Problem
+from nanotir.graders import final_answer, same_answer
+from nanotir.reward import is_correct, outcome_reward, overlong_penalty, tool_reward
+from nanotir.rl.grading import judge
+from nanotir.rollout import Episode
 
 
 @pytest.mark.parametrize(
@@ -90,7 +83,7 @@ def test_the_time_limit_holds_in_a_thread_and_is_reported():
         assert tower.result(timeout=60) is False
         assert pool.submit(is_correct, r"\boxed{\sqrt[3]{125}}", "5").result()
     assert len(failures) == 1 and "no verdict" in failures[0]
-    folder = str(ROOT / "graders")
+    folder = str(ROOT / "nanotir/graders")
     helpers = [child for child in psutil.Process().children() if folder in str(child.cmdline())]
     assert helpers and all(helper.cpu_percent(0.2) < 20 for helper in helpers)
     assert len(set(helpers) - before) <= 1
@@ -112,6 +105,7 @@ print("sympy" in sys.modules or "math_verify" in sys.modules)
 
 def assert_grades_in_a_script(folder, imports, library=""):
     shutil.copy(ROOT / "sandbox.py", folder)
+    shutil.copytree(ROOT / "nanotir/isolation", (library or folder) / "nanotir/isolation")
     script = folder / "use.py"
     script.write_text(SCRIPT_WITH_NO_MAIN_GUARD.format(imports=imports))
     environment = os.environ | {"PYTHONPATH": str(library)}
@@ -122,13 +116,13 @@ def assert_grades_in_a_script(folder, imports, library=""):
 
 def test_reward_and_graders_work_when_copied(tmp_path):
     shutil.copy(ROOT / "reward.py", tmp_path)
-    shutil.copytree(ROOT / "graders", tmp_path / "graders")
+    shutil.copytree(ROOT / "nanotir/graders", tmp_path / "nanotir" / "graders")
     assert_grades_in_a_script(tmp_path, "from reward import is_correct, passes_tests")
 
 
 def test_graders_work_inside_a_package_beside_a_users_own_modules(tmp_path):
     library, project = tmp_path / "library", tmp_path / "project"
-    shutil.copytree(ROOT / "graders", library / "nanotir" / "graders")
+    shutil.copytree(ROOT / "nanotir/graders", library / "nanotir" / "graders")
     (library / "nanotir" / "__init__.py").touch()
     project.mkdir()
     for name in ("graders", "answers", "units", "data"):

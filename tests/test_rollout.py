@@ -1,23 +1,22 @@
 import pytest
 from helpers import END, call_text, ids, play, save_tiny_model
 
-from chat import Chat
-from reward import is_correct
-from rollout import Agent, rollout, run_episode
-from sampler import TransformersSampler
+from nanotir.chat import Chat
+from nanotir.reward import is_correct
+from nanotir.rollout import Agent, rollout
+from nanotir.sampler import TransformersSampler
 
 ANSWER = "\\boxed{42}" + END
 only_hermes = pytest.mark.parametrize("chat", ["hermes"], indirect=True)
 only_fenced = pytest.mark.parametrize("chat", ["fenced"], indirect=True)
 
 
-def test_the_plain_loop_samples_the_batched_loops_tokens(taught, sandbox):
-    """Every scripted episode below is also played by both loops: see `play`."""
+def test_an_episode_samples_the_same_tokens_alone_and_in_a_batch(taught, sandbox):
     model, chat, _ = taught
     agent = Agent(chat, TransformersSampler(model), sandbox, max_tokens=150, max_calls=2)
     seen = set()
     for seed in range(6):
-        plain = run_episode(agent, "Q?", seed=seed, temperature=1.3)
+        (plain,) = rollout(agent, ["Q?"], seed=seed, temperature=1.3)
         batched, *_ = rollout(agent, ["Q?", "R?", "Q?"], seed=seed, temperature=1.3)
         assert (plain.tokens, plain.mask) == (batched.tokens, batched.mask)
         assert (plain.calls, plain.reply, plain.stop) == (

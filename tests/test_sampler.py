@@ -5,14 +5,14 @@ from itertools import product
 
 import pytest
 import torch
-from helpers import assert_matches, drain, plain_logprobs, save_tiny_model, tiny_tokenizer
+from helpers import assert_matches, batch_of, drain, plain_logprobs, save_tiny_model, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-import sampler as sampler_module
-from policy import Policy, pack
-from rollout import Agent, rollout
-from sampler import Request, TransformersSampler, _Draw
+from nanotir.policy import Policy
+from nanotir.rollout import Agent, rollout
+from nanotir.sampler import Request, TransformersSampler, builtin, prefix_cache
+from nanotir.sampler.builtin import _Draw
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ from sampler import Request, TransformersSampler, _Draw
 )
 def test_logprobs_match_a_plain_forward_pass(tmp_path, monkeypatch, kind, settings):
     """Requests share prefixes, join late and queue, while the cache overflows now and then."""
-    monkeypatch.setattr(sampler_module, "_SPARE_SLOTS", 0)
+    monkeypatch.setattr(prefix_cache, "_SPARE_SLOTS", 0)
     folder = save_tiny_model(tmp_path, kind, **settings)
     model = AutoModelForCausalLM.from_pretrained(folder)
     sampler, rng = TransformersSampler(folder, batch_size=10), random.Random(0)
@@ -51,7 +51,7 @@ def test_logprobs_match_a_plain_forward_pass(tmp_path, monkeypatch, kind, settin
 
     # The trainer packs the same sequences into one tree.
     rows = [requests[c.id].tokens + c.tokens for c in done[:5]]
-    (batch,) = pack([(row, [1] * len(row)) for row in rows], 9999)
+    batch = batch_of([(row, [1] * len(row)) for row in rows])
     scored = Policy(folder, torch.float32).score(batch, 0.7)[0][batch.mask].cpu()
     expected = torch.cat([plain_logprobs(model, row, 0.7) for row in rows])
     torch.testing.assert_close(scored, expected, atol=1e-4, rtol=0)
@@ -60,9 +60,9 @@ def test_logprobs_match_a_plain_forward_pass(tmp_path, monkeypatch, kind, settin
 @pytest.mark.parametrize("shared_rows", [{"cpu": 3}, {}], ids=["as on a CPU", "as on a GPU"])
 def test_every_kind_of_block_matches_a_plain_forward_pass(tiny_model, monkeypatch, shared_rows):
     """Prompts come in pieces, lie inside each other, and come back with a tool's output."""
-    monkeypatch.setattr(sampler_module, "_SHARED_ROWS", shared_rows)
-    monkeypatch.setattr(sampler_module, "_PROMPT_ROWS", 7)
-    monkeypatch.setattr(sampler_module, "_PADDED_SLOTS", 50)
+    monkeypatch.setattr(prefix_cache, "_SHARED_ROWS", shared_rows)
+    monkeypatch.setattr(prefix_cache, "_PROMPT_ROWS", 7)
+    monkeypatch.setattr(prefix_cache, "_PADDED_SLOTS", 50)
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     sampler, rng = TransformersSampler(tiny_model, batch_size=7), random.Random(0)
     text = rng.choices(range(100), k=60)
@@ -85,7 +85,7 @@ def count_rows(sampler):
 
 def test_a_prompt_is_computed_once_for_its_group_and_for_all_turns(tiny_model, monkeypatch):
     """Between the turns nothing is running, and the context is far longer than the spare slots."""
-    monkeypatch.setattr(sampler_module, "_SPARE_SLOTS", 0)
+    monkeypatch.setattr(prefix_cache, "_SPARE_SLOTS", 0)
     sampler = TransformersSampler(tiny_model)
     rows = count_rows(sampler)
     prompt = list(range(100))
@@ -96,7 +96,7 @@ def test_a_prompt_is_computed_once_for_its_group_and_for_all_turns(tiny_model, m
 
 def test_a_long_shared_prompt_does_not_make_the_cache_hoard(tiny_model, monkeypatch):
     """As in a collection with examples. Evicting must not cost a token's computation either."""
-    monkeypatch.setattr(sampler_module, "_SPARE_SLOTS", 0)
+    monkeypatch.setattr(prefix_cache, "_SPARE_SLOTS", 0)
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     sampler = TransformersSampler(tiny_model, batch_size=4)
     rows = count_rows(sampler)
@@ -116,7 +116,7 @@ def test_a_long_shared_prompt_does_not_make_the_cache_hoard(tiny_model, monkeypa
 
 
 def test_paused_requests_keep_their_slots_through_an_eviction(tiny_model, monkeypatch):
-    monkeypatch.setattr(sampler_module, "_SPARE_SLOTS", 0)
+    monkeypatch.setattr(prefix_cache, "_SPARE_SLOTS", 0)
     sampler = TransformersSampler(tiny_model)
     rows = count_rows(sampler)
     prompt = list(range(100))
@@ -144,10 +144,10 @@ class Work(TorchDispatchMode):
 
 
 def test_no_tensor_grows_with_the_square_of_the_prompt(tiny_model, monkeypatch):
-    monkeypatch.setattr(sampler_module, "_PROMPT_ROWS", 64)
+    monkeypatch.setattr(prefix_cache, "_PROMPT_ROWS", 64)
     # torch cannot make its own causal mask under a dispatch mode, so this one is written out.
     monkeypatch.setattr(
-        sampler_module,
+        prefix_cache,
         "causal_lower_right",
         lambda rows, length: torch.ones(rows, length, dtype=torch.bool).tril(length - rows),
     )
@@ -158,7 +158,7 @@ def test_no_tensor_grows_with_the_square_of_the_prompt(tiny_model, monkeypatch):
 
 
 def test_a_gpu_step_has_as_many_operations_for_few_requests_as_for_many(tiny_model, monkeypatch):
-    monkeypatch.setattr(sampler_module, "_SHARED_ROWS", {})
+    monkeypatch.setattr(prefix_cache, "_SHARED_ROWS", {})
     operations = []
     for count in (3, 40):
         sampler = TransformersSampler(tiny_model)
@@ -175,7 +175,7 @@ def test_a_tiled_layer_gives_what_a_plain_one_does():
     torch.manual_seed(0)
     for bias, shape in product([False, True], [(0,), (1, 1), (1, 5), (2, 3), (300,)]):
         layer, rows = torch.nn.Linear(24, 192, bias), torch.randn(*shape, 24)
-        torch.testing.assert_close(sampler_module._tiled_linear(layer, rows), layer(rows))
+        torch.testing.assert_close(builtin._tiled_linear(layer, rows), layer(rows))
 
 
 def draw(logits, requests, uniforms):

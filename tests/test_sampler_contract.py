@@ -5,14 +5,20 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import assert_matches, drain, gap, save_tiny_model, tiny_tokenizer, train_once
+from helpers import (
+    assert_matches,
+    drain,
+    gap,
+    save_tiny_model,
+    tiny_tokenizer,
+    train_once,
+    whole_batch,
+)
 from transformers import AutoModelForCausalLM
 
-from packing import pack_whole
-from policy import LoraPolicy
-from ranks import best_device
-from sampler import Request, TransformersSampler
-from vllm_sampler import VllmSampler
+from nanotir.policy import LoraPolicy
+from nanotir.ranks import best_device
+from nanotir.sampler import Request, TransformersSampler, VllmSampler
 
 PROMPT = [5, 6, 7, 8]
 LONG_PROMPT = list(range(200))  # vLLM caches whole blocks only, of 128 tokens on a CPU
@@ -123,7 +129,7 @@ def test_logprobs_follow_a_lora_adapter_through_its_updates(engine, sampler):
         sampler.load_weights(policy.weights())
         (completion,) = drain(sampler, request)
         tokens = request.tokens + completion.tokens
-        logprobs, _ = policy.score(pack_whole([tokens]))
+        logprobs, _ = policy.score(whole_batch(tokens))
         assert logprobs[0, -len(completion.tokens) :].tolist() == pytest.approx(
             completion.logprobs, abs=1e-4
         )

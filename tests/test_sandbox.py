@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-import sandbox as sandbox_module
-from sandbox import Sandbox, run_python
+from nanotir import sandbox as sandbox_module
+from nanotir.sandbox import Sandbox, run_python
 
 
 def test_the_examples_in_the_docstring():
@@ -21,18 +21,22 @@ def test_the_examples_in_the_docstring():
 @pytest.mark.parametrize("module", ["sandbox", "nanotir.sandbox"])
 def test_it_works_alone_in_a_bare_python_from_a_script_with_no_main_guard(tmp_path, module):
     venv.create(tmp_path / "venv", symlinks=True)
-    folder = tmp_path
-    if module == "nanotir.sandbox":
+    if module == "sandbox":  # copied into a project, with its folder
+        shutil.copy(ROOT / "sandbox.py", tmp_path)
+        shutil.copytree(ROOT / "nanotir/isolation", tmp_path / "nanotir/isolation")
+        (tmp_path / "answers.jsonl").touch()
+        answers = tmp_path / "answers.jsonl"
+    else:  # installed
         (site_packages,) = tmp_path.glob("venv/lib/*/site-packages")
-        folder = site_packages / "nanotir"
-        folder.mkdir()
-    copy = shutil.copy(sandbox_module.__file__, folder)
-    read_the_copy = f"open({str(copy)!r})"
+        shutil.copytree(ROOT / "nanotir", site_packages / "nanotir")
+        answers = site_packages / "nanotir/samples/test.jsonl"
+    assert answers.exists()
+    read_answers = f"open({str(answers)!r})"
     (tmp_path / "script.py").write_text(
         f"from {module} import protections, run_python\n"
         "print(run_python('6 * 7').stdout, end='')\n"
-        "if protections()['disk']:  # with namespaces, what lies beside the file is hidden\n"
-        f"    assert 'FileNotFoundError' in run_python({read_the_copy!r}).stderr\n"
+        "if protections()['disk']:  # with namespaces, the answers are hidden\n"
+        f"    assert 'FileNotFoundError' in run_python({read_answers!r}).stderr\n"
     )
     command = [tmp_path / "venv/bin/python", "script.py"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "42\n"
@@ -89,12 +93,7 @@ def test_many_lines_are_all_kept_however_the_program_ends(ending):
     assert result.stdout.split() == [str(i) for i in range(20_000)]
 
 
-def test_many_lines_are_not_written_one_by_one():
-    code = "import os, sys\nfor i in range(20_000): print(i)\nsys.exit(str(os.fstat(1).st_size))"
-    assert int(run_python(code).stderr) < 5000
-
-
-def test_buffered_lines_keep_their_place_among_those_of_other_processes():
+def test_lines_keep_their_place_among_those_of_other_processes():
     code = """import os, sys
 for i in range(2000): print(i)
 if not os.fork():
@@ -106,11 +105,6 @@ print(4001, flush=True)
 os.system("echo 4002")
 print(4003)"""
     assert run_python(code, max_output=10**6).stdout.split() == [str(i) for i in range(4004)]
-
-
-def test_many_lines_print_with_no_memory_for_a_buffer():
-    result = run_python("for i in range(2000): print(i)", memory_mb=64)
-    assert result.ok and result.stdout.endswith("1999\n")
 
 
 def test_scipy_runs_and_is_imported_ahead():

@@ -13,12 +13,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from helpers import END, Job, read_jsonl, trajectory, write_jsonl
 
-from chat import Chat
-from data import Problem, load_trajectories
-from recipes import Config
-from sft import make_examples
-from teacher import Server, Teacher
-from tools import load_tools
+from nanotir.chat import Chat
+from nanotir.curation.server import Server
+from nanotir.curation.teacher import Teacher
+from nanotir.data import Problem, load_trajectories
+from nanotir.recipes import Config
+from nanotir.sft import make_examples
+from nanotir.tools import load_tools
 
 KEY = "sk-made-up-for-this-test"
 HANG_UP = "hang up"
@@ -189,7 +190,7 @@ def test_the_command_keeps_rows_that_train_and_counts_the_rest(
     examples = make_examples(load_trajectories("c"), chat, set(), Config(model=tiny_model))
     assert len(examples) == 2
     call = '<tool_call>\n{"name": "%s", "arguments": {"%s": "%s"}}\n</tool_call>' + END
-    assert [text for by_model, text in chat.pieces(*examples[0]) if by_model] == [
+    assert [text for by_model, text in chat.pieces(**examples[0]) if by_model] == [
         "<think>\nLook them up.\n</think>\n\nPrices first.\n" + call % ("price", "item", "pen"),
         call % ("price", "item", "mug"),
         call % ("price", "item", "cup"),
@@ -222,18 +223,27 @@ def test_passing_failures_are_tried_again(server, ask):
         "5xx": [fails(500), fails(503), (502, "<html>Bad Gateway</html>")],
         "dropped": [HANG_UP],
         "dropped midway": [(200, json.dumps(whole)[:20], ("Content-Length", 999))],
-        "half a body": [(200, json.dumps(whole)[:20])],
-        "empty": [(200, ""), (200, {"choices": []})],
-        "error as success": [(200, fails(502)[1]), says("\\boxed{4", finish="error")],
     }
     for attempt in ask(*server.scripts):
         assert (attempt.fault, len(attempt.calls), attempt.reply) == (None, 1, "\\boxed{42}")
 
 
+def test_a_broken_reply_that_reports_success_is_asked_for_by_the_next_run(server, ask):
+    server.scripts = {
+        "half a body": [(200, json.dumps(says("\\boxed{1}")[1])[:20])],
+        "an error": [(200, fails(502)[1])],
+        "gave up": [says("\\boxed{4", finish="error")],
+    }
+    questions = list(server.scripts)
+    with pytest.raises(ConnectionError, match="failed on 3 of 3 episodes"):
+        ask(*questions)
+    assert [attempt.reply for attempt in ask(*questions)] == ["\\boxed{42}"] * 3
+
+
 @pytest.mark.parametrize(
     "replies, fault",
     [
-        ([says("")] * 3, "an empty reply"),
+        ([says("")], "an empty reply"),
         ([says(reasoning="Hm.")], "an empty reply"),
         ([says(finish="length")], "cut off"),
         ([says(calls=[("code_interpreter", '{"code": "6 *')], finish="length")], "cut off"),

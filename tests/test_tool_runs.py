@@ -6,12 +6,13 @@ import shutil
 import pytest
 from helpers import read_jsonl, write_jsonl
 
-from chat import call_message, named_call_message
-from data import Problem
-from judge import judge
-from recipes import get_recipe, parse_config
-from rollout import Episode, ToolCall
-from train import train
+from nanotir.chat import call_message, named_call_message
+from nanotir.data import Problem
+from nanotir.flags import parse_config
+from nanotir.recipes import get_recipe
+from nanotir.rl.grading import judge
+from nanotir.rollout import Episode, ToolCall
+from nanotir.train import train
 
 SHOP = '''
 def price(item: str) -> int:

@@ -13,14 +13,15 @@ from typing import Any, Literal
 import pytest
 from helpers import END, ROOT, ScriptedSampler, read_jsonl, write_jsonl
 
-from agent import load_chat
-from ask import ask
-from chat import PYTHON, named_call_message
-from diagnose import diagnose
-from metrics import tool_use
-from recipes import Config
-from rollout import Agent, ToolCall, rollout, run_episode
-from tools import fingerprint, load_function, load_tools, tool_name
+from nanotir.chat import PYTHON, named_call_message
+from nanotir.recipes import Config
+from nanotir.reporting.diagnose import diagnose
+from nanotir.rl.metrics import tool_use
+from nanotir.rollout import Agent, ToolCall, rollout
+from nanotir.run.agent import load_chat
+from nanotir.run.ask import ask
+from nanotir.tools import load_tools
+from nanotir.user_code import fingerprint, load_function, tool_name
 
 ANSWER = "\\boxed{42}" + END
 SOURCE = '''
@@ -264,10 +265,10 @@ def test_a_file_runs_once_and_imports_its_neighbours(tmp_path, capsys):
 
 
 def test_a_neighbour_that_another_module_hides_is_pointed_out(tmp_path, capsys):
-    (tmp_path / "chat.py").write_text("")
-    (tmp_path / "own.py").write_text("import chat\ndef f(): ...")
+    (tmp_path / "json.py").write_text("")
+    (tmp_path / "own.py").write_text("import json\ndef f(): ...")
     load_function("--tools", f"{tmp_path}/own.py:f")
-    assert f"chat is another module than {tmp_path}/chat.py" in capsys.readouterr().out
+    assert f"json is another module than {tmp_path}/json.py" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -339,7 +340,7 @@ def test_each_call_reaches_its_tool_and_is_counted_there(make_agent):
     script += [named(PYTHON, code="5 * 2"), ANSWER]
     agent = make_agent([price, echo], script, [ANSWER])
     episodes = rollout(agent, ["Q?", "Q?"], seed=0)
-    assert run_episode(make_agent([price, echo], script), "Q?", seed=0) == episodes[0]
+    assert rollout(make_agent([price, echo], script), ["Q?"], seed=0)[0] == episodes[0]
 
     calls = episodes[0].calls
     assert calls[0] == ToolCall("", "", "5", True, "price", {"item": "egg"})
@@ -394,7 +395,7 @@ def test_others_generate_while_a_tool_runs(make_agent):
 def test_only_with_named_tools_is_the_model_told_of_a_skipped_call(make_agent, functions, is_told):
     both = named(PYTHON, code="1").removesuffix(END) + named(PYTHON, code="2")
     agent = make_agent(functions, [both, ANSWER])
-    episode = run_episode(agent, "Q?", seed=0)
+    episode = rollout(agent, ["Q?"], seed=0)[0]
     assert ("Only the first call" in agent.chat.decode(episode.tokens)) == is_told
 
 

@@ -6,19 +6,31 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import END, call_text, ids, plain_logprobs, play, read_jsonl, trajectory
+from helpers import (
+    END,
+    batch_of,
+    call_text,
+    ids,
+    make_updates_once,
+    padded_logprobs,
+    plain_logprobs,
+    play,
+    read_jsonl,
+    trajectory,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import policy as policy_module
-from data import Problem, Trajectory, choose_problems, question_key
-from policy import Policy, pack, padded
-from recipes import Config
-from rollout import Agent, rollout
-from runlog import RunLog
-from sampler import TransformersSampler
-from sft import make_examples, sft
-from train import train_rl
-from update import backward, make_row, recompute_old_logprobs, token_logprobs
+from nanotir.data import Problem, Trajectory, choose_problems, question_key
+from nanotir.grpo_tcr import token_logprobs
+from nanotir.packing import micro_batches, padded
+from nanotir.policy import Policy, scorer
+from nanotir.recipes import Config
+from nanotir.rl.models import Models
+from nanotir.rollout import Agent, rollout
+from nanotir.run.folder import RunLog
+from nanotir.sampler import TransformersSampler
+from nanotir.sft import make_examples, sft
+from nanotir.train import backward, make_row, train_rl
 
 ANSWER = "\\boxed{42}" + END
 
@@ -35,7 +47,7 @@ def row_of(episode, advantage, cfg):
 
 def backward_of(policy, reference, episodes, advantages, cfg):
     rows = [row_of(*pair, cfg) for pair in zip(episodes, advantages.tolist(), strict=True)]
-    return backward(policy, reference, rows, cfg)
+    return backward(Models(policy, reference), rows, cfg)
 
 
 @pytest.fixture
@@ -71,9 +83,10 @@ def test_the_gradient_is_the_token_mean_however_it_is_cut(policy, episodes, micr
 def test_the_plain_scorer_gives_transformers_own_loss(tiny_model):
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     tokens = torch.arange(20).view(2, 10)
-    logprobs = token_logprobs(model, tokens)
-    assert not logprobs[:, 0].any()
-    torch.testing.assert_close(-logprobs[:, 1:].mean(), model(tokens, labels=tokens).loss)
+    output = model(tokens, labels=tokens)
+    logprobs, _ = token_logprobs(output.logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten(), 1.0)
+    torch.testing.assert_close(-logprobs.mean(), output.loss)
+    torch.testing.assert_close(padded_logprobs(model, tokens)[:, 1:].flatten(), logprobs)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -86,9 +99,10 @@ def test_the_packed_scorer_equals_the_plain_one(tiny_model, policy, seed):
         )
     plain_model = AutoModelForCausalLM.from_pretrained(tiny_model).to(policy.model.device)
 
-    for batch in pack(sequences, max_tokens=rng.choice([12, 999])):
-        tokens = padded([tokens for tokens, _ in sequences[batch.span]])
-        plain = token_logprobs(plain_model, tokens, temperature=0.7) * batch.mask
+    rows = [{"tokens": tokens, "mask": mask} for tokens, mask in sequences]
+    for micro in micro_batches(rows, max_tokens=rng.choice([12, 999])):
+        batch, tokens = micro.batch, micro.column("tokens")
+        plain = padded_logprobs(plain_model, tokens, temperature=0.7) * batch.mask
         packed, _ = policy.score(batch, temperature=0.7)
         torch.testing.assert_close(packed, plain, atol=1e-4, rtol=0)
         plain.sum().backward()
@@ -153,14 +167,14 @@ def test_tiny_updates_survive_bfloat16_compute(tiny_model):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_chunks_and_checkpointing_change_no_number(tiny_model, policy, monkeypatch, checkpointing):
-    monkeypatch.setattr(policy_module, "LOGITS_CHUNK", 7)
-    monkeypatch.setattr(policy_module, "_MAX_KEPT_LOGITS", 0)
+    monkeypatch.setattr(scorer, "LOGITS_CHUNK", 7)
+    monkeypatch.setattr(scorer, "_MAX_KEPT_LOGITS", 0)
     tokens = list(range(40))
     expected = plain_logprobs(policy.model, tokens, 0.7)
     expected.mean().backward()
 
     chunked, kept = Policy(tiny_model, torch.float32, gradient_checkpointing=checkpointing), []
-    (batch,) = pack([(tokens, [1] * 40)], 99)
+    batch = batch_of([(tokens, [1] * 40)])
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         logprobs = chunked.score(batch, 0.7)[0][batch.mask].cpu()
     logprobs.mean().backward()
@@ -172,12 +186,12 @@ def test_chunks_and_checkpointing_change_no_number(tiny_model, policy, monkeypat
 
 
 def test_few_logits_are_made_once_and_change_no_number(policy, monkeypatch):
-    monkeypatch.setattr(policy_module, "LOGITS_CHUNK", 7)
+    monkeypatch.setattr(scorer, "LOGITS_CHUNK", 7)
     tokens, chunks = list(range(22)), []
     plain_logprobs(policy.model, tokens).sum().backward()
     expected = gradient(policy)
     policy.model.lm_head.register_forward_hook(lambda _, __, logits: chunks.append(len(logits)))
-    (batch,) = pack([(tokens, [1] * 22)], 99)
+    batch = batch_of([(tokens, [1] * 22)])
     policy.backward(policy.score(batch)[0].sum())
     assert chunks == [7, 7, 7]
     torch.testing.assert_close(gradient(policy), expected, atol=1e-4, rtol=0)
@@ -185,25 +199,25 @@ def test_few_logits_are_made_once_and_change_no_number(policy, monkeypatch):
 
 @pytest.mark.parametrize("earlier_updates", [[], [[]]])  # the first needs no pass of its own
 def test_recomputed_logprobs_start_the_ratio_at_1_and_weigh_by_the_gap(
-    policy, episodes, earlier_updates
+    policy, episodes, earlier_updates, monkeypatch
 ):
     cfg = Config(recompute_old_logprobs=True, micro_batch_tokens=400)
     rows = [row_of(episode, 1.0, cfg) for episode in episodes]
-    backward(policy, None, rows, cfg)
+    backward(Models(policy), rows, cfg)
     plain = gradient(policy)
+    monkeypatch.setattr(policy, "step", lambda *_: 0.0)  # so that the gradient stays
     for ratio, weight in [(1.5, 1.5), (5.0, 2.0)]:  # trainer over sampler; both are past the clip
         for row, episode in zip(rows, episodes, strict=True):
             shifted = [logprob - math.log(ratio) for logprob in episode.logprobs]
             row["sampler_logprobs"] = row["old_logprobs"] = shifted
-        recompute_old_logprobs(policy, [*earlier_updates, rows], cfg)
-        stats = backward(policy, None, rows, cfg)
+        *_, stats = make_updates_once(Models(policy), [*earlier_updates, rows], cfg)
         assert stats["clip_fraction"] == 0
         assert stats["logprob_gap"] == pytest.approx(math.log(ratio), abs=1e-4)
         torch.testing.assert_close(gradient(policy), weight * plain, atol=1e-5, rtol=0)
 
 
 def test_entropy_is_that_of_the_whole_distribution(policy):
-    (batch,) = pack([([1, 2, 3], [0, 0, 1])], 10)
+    batch = batch_of([([1, 2, 3], [0, 0, 1])])
     logits = policy.model(batch.tokens[None, :2]).logits[0, -1] / 0.5
     expected = torch.distributions.Categorical(logits=logits).entropy().item()
     assert policy.score(batch, 0.5)[1].tolist() == [[0, 0, pytest.approx(expected, abs=1e-4)]]
@@ -225,7 +239,7 @@ def test_sampler_and_trainer_agree_over_multi_turn_episodes(taught, sandbox):
     agent = Agent(chat, TransformersSampler(folder), sandbox, max_tokens=150, max_calls=2)
     episodes = rollout(agent, ["Q?"] * 12, seed=0, temperature=1.3)
     assert any(episode.calls and episode.reply for episode in episodes)
-    (batch,) = pack([(episode.tokens, episode.mask) for episode in episodes], 99999)
+    batch = batch_of([(episode.tokens, episode.mask) for episode in episodes])
     sampled = padded([episode.logprobs for episode in episodes])
     assert (policy.score(batch, 1.3)[0] - sampled).abs().max() < 1e-3
     assert (policy.score(batch, 1.0)[0] - sampled).abs().max() > 1e-2
@@ -288,7 +302,7 @@ def test_sft_counts_what_it_drops(chat, tiny_model, capsys):
     cfg = Config(model=tiny_model, sft_max_tokens=400)
     examples = make_examples(rows, chat, {question_key("Held out")}, cfg)
     printed = capsys.readouterr().out
-    assert examples == [chat.encode(good.messages)] * 2
+    assert [(row["tokens"], row["mask"]) for row in examples] == [chat.encode(good.messages)] * 2
     assert "kept 2 of 8" in printed and printed.count("dropped 1 ") == 4
     assert "dropped 2 (the boxed answer is wrong" in printed
 
@@ -306,5 +320,5 @@ def test_sft_warms_up_and_then_decays(policy, tmp_path, monkeypatch):
     rates = []
     monkeypatch.setattr(policy, "step", lambda lr, max_grad_norm: rates.append(lr))
     cfg = Config(sft_epochs=20, sft_max_steps=None, sft_lr=4.0, save_every=99)
-    sft(policy, [([1, 2], [0, 1])], cfg, tmp_path)
+    sft(policy, [{"tokens": [1, 2], "mask": [0, 1]}], cfg, tmp_path)
     assert [rates[step] for step in (0, 1, 2, 11)] == pytest.approx([2, 4, 4, 2])

@@ -1,19 +1,38 @@
-"""Describe nanotir's public interface as plain data, and write that of the release to a file.
+"""Describe what the user docs show as plain data, and write that of a release to a file.
 
-python tests/released/interface.py CHECKOUT
+    python tests/released/interface.py CHECKOUT
+
+CHECKOUT is a clone at 9684dcb.
 """
 
-import ast
 import dataclasses
 import importlib
 import inspect
 import json
-import re
+import operator
 import sys
 import typing
 from pathlib import Path
 
 SNAPSHOT = Path(__file__).resolve().with_name("interface.json")
+
+# The names in the user docs, by module. A class stands for its constructor and any fields.
+DOCUMENTED = {
+    "train": "train",
+    "recipes": "get_recipe",
+    "rollout": "Agent rollout Episode ToolCall",
+    "chat": "Chat Chat.prompt Chat.decode Chat.pieces",
+    "sampler": "TransformersSampler TransformersSampler.load_weights",
+    "sandbox": "Sandbox Sandbox.run Sandbox.submit Result run_python protections",
+    "reward": "grade is_correct outcome_reward episode_reward",
+    "graders.answers": "is_readable",
+    "graders.programs": "passes_tests",
+    "grpo_tcr": "group_advantages policy_loss",
+    "data": "Problem load_problems load_trajectories",
+    "tools": "load_tools Toolbox.submit",
+    "packing": "padded",
+    "policy": "Policy LoraPolicy",
+}
 
 # Values for the flags whose default suggests no other.
 EXAMPLES = {
@@ -21,6 +40,9 @@ EXAMPLES = {
     "eval_problems": ["a.jsonl b.jsonl"],
     "columns": ["question=Task answer=Result"],
     "group_accuracy": ["0.1 0.9"],
+    "tools": ["shop.py:price"],
+    "adam_betas": ["0.5 0.6"],
+    "card_gb": ["16 --dry-run"],
     "trackers": ["tensorboard wandb"],
 }
 
@@ -44,61 +66,13 @@ def parameters(function, root):
     return by_kind
 
 
-def members(cls, root):
-    """Describe the public methods and attributes that a class has from the project's own code."""
-    names = set()
-    for base in cls.__mro__:
-        file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
-        if file.startswith(f"{root}/") and "site-packages" not in file:
-            names |= set(vars(base))
-            names |= set(re.findall(r"\bself\.(\w+)", inspect.getsource(base)))
-    if dataclasses.is_dataclass(cls):
-        names |= {field.name for field in dataclasses.fields(cls)}
-
-    described = {}
-    for name in sorted(names):
-        member = getattr(cls, name, None)
-        if name in ("__enter__", "__exit__"):
-            described[name] = {"kind": "with"}
-        elif name.startswith("_"):
-            continue
-        elif inspect.isroutine(member):
-            described[name] = {"kind": "method", "parameters": parameters(member, root)}
-        else:
-            described[name] = {"kind": "attribute"}
+def describe(module, name, root):
+    """Describe what a caller can rely on in a module's function, class or method."""
+    value = operator.attrgetter(name)(module)
+    described = parameters(value, root)
+    if dataclasses.is_dataclass(value):
+        described["fields"] = [field.name for field in dataclasses.fields(value)]
     return described
-
-
-def describe(value, root):
-    """Describe what a caller can rely on in a module's function, class, alias or constant."""
-    if typing.get_origin(value) is typing.Literal:
-        return {"kind": "choices", "value": sorted(typing.get_args(value))}
-    if typing.get_origin(value) or typing.is_typeddict(value):
-        return {"kind": "alias"}
-    if inspect.isclass(value):
-        described = {"kind": "class", "parameters": parameters(value, root)}
-        if dataclasses.is_dataclass(value):
-            described["fields"] = [field.name for field in dataclasses.fields(value)]
-            described["frozen"] = value.__dataclass_params__.frozen
-        return described | {"members": members(value, root)}
-    if callable(value):
-        return {"kind": "function", "parameters": parameters(value, root)}
-    if isinstance(value, dict):
-        return {"kind": "dict"}  # RECIPES, whose values are described on their own
-    return {"kind": "constant", "value": plain(value, root)}
-
-
-def defined_names(file):
-    """Return the public names that a file defines itself, leaving out those that it imports."""
-    names = []
-    for statement in ast.parse(file.read_text()).body:
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            names.append(statement.name)
-        elif isinstance(statement, ast.Assign | ast.AnnAssign):
-            targets = getattr(statement, "targets", None) or [statement.target]
-            for target in targets:
-                names += [node.id for node in ast.walk(target) if isinstance(node, ast.Name)]
-    return [name for name in names if not name.startswith("_")]
 
 
 def example_flags(field):
@@ -116,7 +90,7 @@ def example_flags(field):
     elif int in types:
         values = [(field.default or 1) + 1]
     elif float in types:
-        values = [field.default / 2 or 0.5]
+        values = [(field.default or 1) / 2]
     else:
         values = ["text"]
     if type(None) in types:
@@ -129,11 +103,10 @@ def snapshot(root):
     from recipes import RECIPES, Config, parse_config
 
     modules = {}
-    for file in sorted(root.glob("[a-z]*.py")):
-        module = importlib.import_module(file.stem)
-        assert module.__file__ == str(file)
-        names = defined_names(file)
-        modules[file.stem] = {name: describe(getattr(module, name), root) for name in names}
+    for module_name, names in DOCUMENTED.items():
+        module = importlib.import_module(module_name)
+        assert module.__file__.startswith(str(root))
+        modules[module_name] = {name: describe(module, name, root) for name in names.split()}
 
     settings = {}
     for field in dataclasses.fields(Config):
@@ -145,7 +118,7 @@ def snapshot(root):
     defaults = plain(dataclasses.asdict(Config()), root)
     recipes = {}
     for name in RECIPES:
-        for size in ("", " --size demo", " --size smoke"):
+        for size in ("", " --size gpu", " --size demo", " --size smoke"):
             line = f"--recipe {name}{size}"
             values = plain(dataclasses.asdict(parse_config(line.split())), root)
             recipes[line] = {key: value for key, value in values.items() if value != defaults[key]}

@@ -1,0 +1,351 @@
+"""`Chat`: turns messages into tokens through a model's chat template, and finds calls in text."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer, GenerationConfig
+
+from nanotir.chat import fenced, hermes
+from nanotir.chat.messages import (
+    PYTHON_TOOL,
+    Call,
+    Message,
+    Schema,
+    call_message,
+    check_order,
+    checked_arguments,
+    kind_of_turn,
+    tool_names,
+)
+
+_PLAIN_DIALOGUE = (  # the chat template that a base model gets
+    "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}\n\n"
+    "{% elif m.role == 'user' %}User: {{ m.content }}\n"
+    "{% else %}Assistant:\n{{ m.content }}{{ eos_token }}\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+_PLAIN_ENDINGS = ("</answer>", "\nUser:")
+
+# We learn what a template writes around a message by rendering these marks as the messages.
+_REPLY_MARK = "@@reply@@"
+_CODE_MARK = "@@code@@"
+_CONTENT_MARK = "@@content@@"
+_QUESTION = {"role": "user", "content": "?"}
+_TOOL_RESPONSE = f"<tool_response>\n{_CONTENT_MARK}\n</tool_response>"
+
+
+class Chat:
+    """One model's tokenizer and one call format. The format "none" offers no tool.
+
+    `examples` are the messages of solved problems, shown before each question. `plain` uses the
+    plain dialogue even if there is a chat template. We write `reply_start` for the model.
+    `tools` are the JSON schemas of the named tools beside Python.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        call_format: str,
+        system_prompt: str,
+        examples: Sequence[Message] = (),
+        plain: bool = False,
+        reply_start: str = "",
+        tools: Sequence[Schema] = (),
+    ) -> None:
+        if call_format not in ("hermes", "fenced", "none"):
+            raise ValueError(f"unknown call format {call_format!r}. Use hermes, fenced or none.")
+        if tools and call_format != "hermes":
+            raise ValueError("only a hermes call can name a tool. Pass --call-format hermes.")
+        self._tools = [PYTHON_TOOL, *tools]
+        names = tool_names(self._tools)
+        if len(set(names)) < len(names):
+            raise ValueError(f"two tools share a name: {', '.join(names)}. Rename one.")
+        self._model = model
+        self._hermes = call_format == "hermes"
+        self._fenced = call_format == "fenced"
+        self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self._examples = list(examples)
+        self._reply_start = reply_start
+
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
+        if plain or not self.tokenizer.chat_template:
+            bos = self.decode(self.tokenizer.encode(""))
+            self.tokenizer.chat_template = bos + _PLAIN_DIALOGUE
+        # The template is saved with a trained model, so it may be the plain one already.
+        is_plain = _PLAIN_DIALOGUE in self.tokenizer.chat_template
+        self._endings = _PLAIN_ENDINGS if is_plain else ()
+
+        # Either the template declares the tools, or we do.
+        self._native = self._hermes and self._template_declares_tools()
+        self._xml = False
+
+        # A frame is our text between two of the model's turns, with a mark where the content goes.
+        self._end_of_turn, self._user_frame = self._split_end_token(self._after_reply())
+        self._end_of_call = self._end_of_turn
+        if self._hermes:
+            self._tool_frame = self._user_frame.replace(_CONTENT_MARK, _TOOL_RESPONSE)
+        else:
+            self._tool_frame = f"```output\n{_CONTENT_MARK}\n```\n"
+
+        # The template or `reply_start` may open a <think> for the model.
+        self._opens_think = hermes.ends_in_think(self._user_frame)
+
+        if self._native:
+            self._learn_template_calls()
+        self.stop_ids = self._find_stop_ids()
+
+        # This matches the first character of any control token, such as the "<" of "<|im_end|>".
+        controls = [token for token in self.tokenizer.get_added_vocab() if len(token.strip()) > 1]
+        if self._hermes and not self._native:
+            controls += ["<tool_response>", "</tool_response>"]
+        self._control_start = re.compile(f"(?={'|'.join(map(re.escape, controls))})(.)", re.DOTALL)
+
+    def prompt(self, question: str) -> list[int]:
+        """Build the tokens that come before the model's first turn."""
+        tokens, _ = self.encode([*self._examples, {"role": "user", "content": question}])
+        return tokens
+
+    def stop_strings(self, turn: str, *, may_call: bool) -> tuple[str, ...]:
+        """List the strings at which the sampler should pause, given the turn so far."""
+        _, in_code = fenced.outside_code(turn)
+        stops: tuple[str, ...]
+        if not (self._fenced and may_call):
+            stops = self._endings
+        elif in_code:
+            stops = ("```\n",)  # only the fence can end code, which may well hold "</answer>"
+        else:
+            stops = ("```python", *self._endings)
+
+        # A sampler sees only new text, and a paused turn may end in the first part of a stop.
+        # Then the rest of that stop counts too. A cut at 0 gives the whole stop.
+        rests = []
+        for stop in stops:
+            for cut in range(len(stop)):
+                if turn.endswith(stop[:cut]):
+                    rests.append(stop[cut:])
+        return tuple(rests)
+
+    def has_ending(self, turn: str) -> bool:
+        """Say whether a plain dialogue's reply has ended in words, with no end-of-turn token."""
+        if not self._endings:
+            return False
+        if self._hermes:
+            turn = hermes.without_calls(turn, self._opens_think)
+        prose, _ = fenced.outside_code(turn)
+        return any(ending in prose for ending in self._endings)
+
+    def find_call(self, turn: str, *, ended: bool) -> Call | None:
+        """Find the first call in a turn. `ended` says whether the model has ended the turn."""
+        if self._hermes and (ended or self.has_ending(turn)):  # a hermes call ends its turn
+            return hermes.find_call(turn, self._tools, self._xml, self._opens_think)
+        if self._fenced and not ended:  # a fenced call pauses it, and the output lands in the turn
+            return fenced.find_call(turn)
+        return None
+
+    def tool_reply(self, output: str) -> list[int]:
+        """Build the tokens between a call and the model's next turn."""
+        # A program could print "<|im_end|>" to forge a turn. A zero-width space makes it text.
+        harmless = self._control_start.sub("\\1\u200b", output)
+        return self._ids(self._tool_frame.replace(_CONTENT_MARK, harmless))
+
+    def encode(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+        """Build the tokens that a rollout would, and a mask that is 1 on those the model writes."""
+        check_order(messages)
+        if kind_of_turn(messages[0]) == "system":
+            opening = list(messages[:2])
+            rest = messages[2:]
+        else:
+            opening = [*self._system, messages[0]]
+            rest = messages[1:]
+
+        tokens = self._ids(self._render(self._with_declaration(opening)))
+        mask = [0] * len(tokens)
+        for previous, message in pairwise([opening[-1], *rest]):
+            by_model = message["role"] == "assistant"
+            if by_model:
+                # After a fenced call's output, the same reply goes on.
+                starts_reply = self._hermes or previous["role"] == "user"
+                piece = self._ids(self._write_turn(message, starts_reply=starts_reply))
+            elif message["role"] == "tool":
+                piece = self.tool_reply(message["content"])
+            else:
+                piece = self._ids(self._user_frame.replace(_CONTENT_MARK, message["content"]))
+            tokens += piece
+            mask += [int(by_model)] * len(piece)
+        return tokens, mask
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Turn tokens into their exact text, control tokens included."""
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def pieces(self, tokens: Sequence[int], mask: Sequence[int]) -> list[tuple[int, str]]:
+        """Cut the text wherever its author changes. Return each piece's mask value and text."""
+        if len(tokens) != len(mask):
+            raise ValueError(f"there are {len(tokens)} tokens, and the mask has {len(mask)}")
+        pieces = []
+        start = 0
+        for by_model, run in groupby(mask):
+            end = start + len(list(run))
+            pieces.append((by_model, self.decode(tokens[start:end])))
+            start = end
+        return pieces
+
+    # Writing a conversation.
+
+    def _with_declaration(self, opening: list[Message]) -> list[Message]:
+        """Add the tools to the first question or its system message, if the template does not."""
+        if self._native or not self._hermes:
+            return opening
+        *system, question = opening
+        texts = [message["content"] for message in system if message["content"]]
+        instructions = "\n\n".join([*texts, hermes.declare(self._tools)])
+        probe = [{"role": "system", "content": _CONTENT_MARK}, _QUESTION]
+        if _CONTENT_MARK in self._try_template(probe):
+            return [{"role": "system", "content": instructions}, question]
+        return [{"role": "user", "content": f"{instructions}\n\n{question['content']}"}]
+
+    def _write_turn(self, message: Message, *, starts_reply: bool = True) -> str:
+        """Write the text that the model would for this message. It is the inverse of find_call."""
+        prose = message["content"] or ""
+        if starts_reply:
+            prose = self._after_our_opening(prose)
+        calls = message.get("tool_calls")
+        if not calls:
+            return prose + self._end_of_turn
+        if not (self._hermes or self._fenced):
+            raise ValueError("it makes a call, and --no-tool is set")
+        name = calls[0]["function"].get("name")
+        if name not in tool_names(self._tools):
+            raise ValueError(f'it calls the unknown tool "{name}", see --tools')
+        arguments = checked_arguments(name, calls[0]["function"].get("arguments"))
+        if self._fenced:
+            return fenced.write_call(prose, arguments["code"])
+
+        if hermes.ends_in_think(prose, self._opens_think):
+            prose += "\n</think>\n"  # or the call would be only a draft
+        write_call = hermes.write_xml_call if self._xml else hermes.write_json_call
+        turn = write_call(prose, name, arguments)
+        call = self.find_call(turn, ended=True)
+        if call is None or call.error or call.notice:
+            raise ValueError("its call could not be read back, for a tag in its text or arguments")
+        return turn + self._end_of_call
+
+    def _after_our_opening(self, reply: str) -> str:
+        """Fit the start of a stored reply to what we have written for the model: one <think>."""
+        ours = self._user_frame  # it ends with what we have written
+        start = self._reply_start
+        if start and ours.endswith(start) and reply.startswith(start):
+            return reply.removeprefix(start)
+        if reply.lstrip().startswith("<think>"):
+            _, _, thought = reply.partition("<think>")
+            if self._opens_think:
+                return thought.removeprefix("\n") if ours.endswith("\n") else thought
+            if "</think>" in ours:  # we closed it too, so the reasoning stays as ordinary text
+                return thought.replace("</think>", "", 1).lstrip()
+        if self._hermes and self._opens_think and "</think>" not in reply:  # it has no reasoning
+            return "\n</think>\n\n" + reply
+        return reply
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        """Put messages through the chat template, up to where the model starts to write."""
+        try:
+            text = self._apply_template(messages, self._tools if self._native else None)
+        except TemplateError as error:
+            raise ValueError(
+                f"the chat template says: {error}. Try --system-prompt '' or --call-format fenced."
+            ) from None
+        if text.rstrip().endswith("<think>"):
+            return text + self._reply_start.removeprefix("<think>").lstrip()
+        return text + self._reply_start
+
+    def _apply_template(self, messages: Sequence[Message], tools: list[Schema] | None) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=True, tokenize=False
+        )
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    # Learning the template's ways, once, before any work.
+
+    def _try_template(self, messages: Sequence[Message], tools: list[Schema] | None = None) -> str:
+        """Render a probe, or return "" if the template cannot."""
+        try:
+            return self._apply_template(messages, tools)
+        except (TemplateError, TypeError):
+            return ""
+
+    def _template_declares_tools(self) -> bool:
+        """Say whether the template asks for <tool_call>, and shows each named tool."""
+        prompt = self._try_template([_QUESTION], self._tools)
+        for tool in self._tools[1:]:
+            others = [other for other in self._tools if other is not tool]
+            if self._try_template([_QUESTION], others) == prompt:
+                return False
+        return "<tool_call>" in prompt
+
+    def _after_reply(self) -> str:
+        """Find what the template writes after a reply: a user's message, then a new start."""
+        reply = {"role": "assistant", "content": _REPLY_MARK}
+        text = self._render([_QUESTION, reply, {"role": "user", "content": _CONTENT_MARK}])
+        _, _, after = text.partition(_REPLY_MARK)
+        return after
+
+    def _learn_template_calls(self) -> None:
+        """Check that we can read the template's own call, and find what it writes after one."""
+        probe = [
+            _QUESTION,
+            call_message(_REPLY_MARK, _CODE_MARK),
+            {"role": "tool", "content": _CONTENT_MARK},
+        ]
+        text = self._render(probe) if self._try_template(probe, self._tools) else ""
+        prompt = self._render([_QUESTION])
+        _, _, after = text.partition(_REPLY_MARK)
+        if _CODE_MARK in text:
+            start = text.rfind("<tool_call>", 0, text.index(_CODE_MARK))
+            own_call, closing_tag, after = text[start:].partition("</tool_call>")
+            self._xml = "<function=" in own_call
+            call = hermes.find_call(own_call + closing_tag, self._tools, self._xml, False)
+            is_readable = call is not None and call.code == _CODE_MARK
+        else:  # it renders no calls, so the prompt's example is all there is to go by
+            self._xml = "<function=" in prompt
+            is_readable = self._xml or not hermes.OTHER_SYNTAX.search(prompt)
+        if not is_readable:
+            raise ValueError(
+                f"the chat template of {self._model} writes a call neither as hermes JSON nor as "
+                "<function=...> XML. Pass --call-format fenced, or --plain-dialogue."
+            )
+        # If the template shows no output, or differs on <think> after it, the user's frame stays.
+        if _CONTENT_MARK in after and hermes.ends_in_think(after) == self._opens_think:
+            self._end_of_call, self._tool_frame = self._split_end_token(after)
+
+    def _split_end_token(self, after_turn: str) -> tuple[str, str]:
+        """Split what follows a turn into the token that ends it, and the frame."""
+        # That token need not be eos. It may be the next role's, and so differ after a call.
+        text = after_turn.lstrip()
+        candidates = [token for token in self.tokenizer.get_added_vocab() if text.startswith(token)]
+        if not candidates:
+            raise ValueError(
+                f"the chat template of {self._model} ends turns with no token. "
+                "Use another, or pass --plain-dialogue."
+            )
+        end_token = max(candidates, key=len)
+        return end_token, text.removeprefix(end_token)
+
+    def _find_stop_ids(self) -> tuple[int, ...]:
+        """Collect the tokens that end a turn: the template's, the tokenizer's and the model's."""
+        control_ids = self.tokenizer.get_added_vocab()
+        stop_ids = {control_ids[self._end_of_turn], control_ids[self._end_of_call]}
+        if self.tokenizer.eos_token_id is not None:
+            stop_ids.add(self.tokenizer.eos_token_id)
+        try:
+            eos = GenerationConfig.from_pretrained(self._model).eos_token_id
+        except OSError:  # the file is optional
+            eos = None
+        eos_ids = eos if isinstance(eos, list) else [eos]
+        # An id of ordinary text is a default that was meant for another vocabulary.
+        stop_ids.update(set(eos_ids) & set(control_ids.values()))
+        return tuple(sorted(stop_ids))

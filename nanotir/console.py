@@ -1,0 +1,93 @@
+"""Text for the terminal: summaries of data, tables of scores, and a model's own words."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nanotir.recipes import Config
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # these could drive the terminal
+
+
+def printable(text: str) -> str:
+    """Put a "?" for each control character, so that a model's text cannot drive the terminal."""
+    return _CONTROL.sub("?", text)
+
+
+def results_table(rows: dict[str, dict[str, Any]]) -> str:
+    """Return a table with a line for each named set of scores, as `evaluate` returns them."""
+    first_row = next(iter(rows.values()))
+    k = first_row["k"]
+    scores = (
+        ("avg", "pass", "maj") if k > 1 else ("avg",)
+    )  # with one sample, the three are the same
+    name_width = max(len(name) for name in rows)
+
+    header = " " * name_width
+    for score in scores:
+        header += f"{score}@{k}".rjust(9)
+    lines = [header + "   95% interval  problems  calls  calls ok  tokens/turn"]
+    for name, row in rows.items():
+        line = name.ljust(name_width)
+        for score in scores:
+            line += f"{row[score]:9.1%}"
+        low, high = row["interval"]
+        line += f"{low:.1%} - {high:.1%}".rjust(15)
+        line += f"{row['problems']:10d}"
+        line += f"{row['tool_calls']:7.2f}"
+        line += f"{row['tool_success']:10.0%}"
+        line += f"{row['tokens_per_turn']:13.0f}"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def selection_summary(what: str, kept: int, dropped: dict[str, int]) -> str:
+    """Return a line that counts the rows kept, and those dropped for each reason."""
+    total = kept + sum(dropped.values())
+    summary = f"{what}: kept {kept} of {total}"
+    for reason, count in dropped.items():
+        summary += f"; dropped {count} ({reason})"
+    return summary
+
+
+def report_selection(what: str, kept: int, dropped: dict[str, int]) -> None:
+    """Say how many rows a stage uses, and why it leaves out the rest. None kept is an error."""
+    summary = selection_summary(what, kept, dropped)
+    if kept == 0:
+        raise ValueError(f"{summary}. Fix that, or give another file.")
+    print(summary)
+
+
+def report_examples(
+    trajectories: Sequence[Any],  # every `Trajectory` that was loaded
+    examples: Sequence[Mapping[str, Any]],  # the tokens and mask of those kept
+    dropped: dict[str, int],
+    cfg: Config,
+) -> None:
+    """Say how many trajectories SFT uses, and warn if they would prepare the model badly for RL."""
+    report_selection(f"Trajectories in {cfg.trajectories}", len(examples), dropped)
+    if cfg.tool and not any(_has_call(trajectory) for trajectory in trajectories):
+        print("warning: none of them has a call that we know, so SFT will not teach the tool.")
+
+    too_long = 0
+    for example in examples:
+        mask = example["mask"]
+        prompt_length = mask.index(1)
+        if len(mask) - prompt_length > cfg.max_response_tokens:
+            too_long += 1
+    if too_long > len(examples) / 10:
+        print(
+            f"warning: {too_long} of them are longer than an episode may be, so a model that "
+            f"imitates them gets cut off. Raise --max-response-tokens ({cfg.max_response_tokens})."
+        )
+
+
+def _has_call(trajectory: Any) -> bool:
+    return any(message["role"] == "tool" for message in trajectory.messages)
+
+
+def tally(rows: Sequence[Mapping[str, Any]], key: str) -> str:
+    """Count the rows by their value for `key`, commonest first, as in "7 math, 2 code"."""
+    counts = Counter(row[key] for row in rows)
+    return ", ".join(f"{count} {value}" for value, count in counts.most_common())

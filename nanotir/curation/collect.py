@@ -1,0 +1,183 @@
+"""`curate.py collect`: real trajectories, in which a teacher runs its own code as it works."""
+
+import argparse
+import re
+from collections import Counter
+
+from nanotir.chat import PYTHON, named_call_message
+from nanotir.console import selection_summary, tally
+from nanotir.curation import teacher
+from nanotir.curation.inputs import distinct_problems
+from nanotir.curation.server import Server
+from nanotir.data import Problem, load_trajectories
+from nanotir.ranks import share, stoppable
+from nanotir.readers.messages import trajectory_from_row
+from nanotir.recipes import Config
+from nanotir.rl.grading import Group, Verdict, judge_all, load_reward_function, report_failures
+from nanotir.rl.sweep import Row, sweep, write_rows
+from nanotir.rollout import Episode
+from nanotir.run.agent import load_agent, load_chat, load_toolbox, start_sandbox
+from nanotir.sandbox import Sandbox
+
+STOPPED = "Stopped. The same command resumes."
+_NO_CALL = "no call that ran"
+_GRADER_FAILED = "the grader failed"
+
+
+def collect(args: argparse.Namespace, cfg: Config) -> None:
+    """Sample episodes from a teacher, and write the right ones as trajectories."""
+    problems, digest = distinct_problems(args.problems, args.limit, cfg)
+    examples = _example_messages(args.examples)
+    # Each episode gives one outcome: its row, or {"dropped": the cause}.
+    if args.base_url is None:
+        outcomes = _local_outcomes(problems, digest, examples, args, cfg)
+    else:
+        outcomes = _served_outcomes(problems, examples, args, cfg)
+
+    rows = [outcome for outcome in outcomes if "dropped" not in outcome]
+    dropped = Counter(outcome["dropped"] for outcome in outcomes if "dropped" in outcome)
+    summary = selection_summary("Episodes", len(rows), dict(dropped.most_common()))
+    if not rows:
+        raise ValueError(f"{summary}. Fix that, and delete {args.out}.partial to sample afresh.")
+    print(summary)
+    print(f"Kept by domain: {tally(rows, 'domain')}")
+    may_grade_again = args.base_url is not None and _GRADER_FAILED in dropped
+    write_rows(args.out, rows, keep_progress=may_grade_again)
+    if may_grade_again:
+        print(f"To grade the episodes again at no cost, delete {args.out} and run this again.")
+
+
+def _local_outcomes(
+    problems: list[Problem], digest: str, examples: list[Row], args: argparse.Namespace, cfg: Config
+) -> list[Row]:
+    """Sample the episodes from weights on this machine."""
+
+    def trajectories(group: Group) -> list[Row]:
+        outcomes = []
+        for episode, verdict in group.judged:
+            if cause := _why_not_imitated(episode, needs_call=cfg.tool):
+                outcomes.append({"dropped": cause})
+            else:
+                outcomes.append(_outcome(group.problem, episode, verdict, cfg))
+        return outcomes
+
+    agent = load_agent(cfg, load_chat(cfg, examples), problems)
+    with agent.sandbox, stoppable(STOPPED):
+        outcomes = sweep("collect", agent, problems, digest, args.k, cfg, args.out, trajectories)
+    agent.sampler.close()
+    return outcomes
+
+
+def _served_outcomes(
+    problems: list[Problem], examples: list[Row], args: argparse.Namespace, cfg: Config
+) -> list[Row]:
+    """Ask the server at --base-url for the episodes."""
+    server = Server(args.base_url, cfg.model, cfg.temperature, args.retries, args.request_timeout)
+    load_reward_function(cfg.reward_function)  # A mistake in it should show before any long work.
+    toolbox = load_toolbox(cfg)
+    print(
+        f"Teacher: {cfg.model} at {server.address}, with --max-response-tokens "
+        f"{cfg.max_response_tokens} --max-calls {cfg.max_calls} --sampler-batch {cfg.sampler_batch}"
+    )
+    with start_sandbox(cfg, toolbox) as sandbox, stoppable(STOPPED):
+        served = teacher.Teacher(server, sandbox, toolbox, examples, cfg)
+        return _graded(served.attempts(problems, args.k, args.out), sandbox, cfg)
+
+
+def _graded(
+    attempts: list[tuple[Problem, teacher.Attempt]], sandbox: Sandbox, cfg: Config
+) -> list[Row]:
+    """Return the outcome of each of a served teacher's episodes."""
+    outcomes = []
+    asked = []
+    reasonings = []
+    for problem, attempt in attempts:
+        if attempt.fault:
+            outcomes.append({"dropped": attempt.fault})
+        elif cfg.tool and not any(call.ok for call in attempt.calls):
+            outcomes.append({"dropped": _NO_CALL})
+        else:
+            # The reasoning is not graded: an answer that the teacher only thought of is none.
+            episode = Episode(calls=attempt.calls, reply=attempt.reply)
+            episode.stop = (
+                "answer" if re.search(r"\\boxed|```python", attempt.reply) else "no_answer"
+            )
+            asked.append((problem, episode))
+            reasonings.append(attempt.reasoning)
+
+    verdicts = share(len(asked), lambda part: judge_all(asked[part], sandbox, cfg))
+    report_failures(verdicts, cfg)
+    for (problem, episode), reasoning, verdict in zip(asked, reasonings, verdicts, strict=True):
+        episode.reply = teacher.with_reasoning(reasoning, episode.reply)
+        outcomes.append(_outcome(problem, episode, verdict, cfg))
+    return outcomes
+
+
+def _example_messages(source: str | None) -> list[Row]:
+    """Load the worked examples for the teacher's prompt, without their system messages."""
+    if not source:
+        return []
+    messages = []
+    for example in load_trajectories(source):
+        messages += [message for message in example.messages if message["role"] != "system"]
+    return messages
+
+
+def _why_not_imitated(episode: Episode, needs_call: bool = True) -> str | None:
+    """Say why a student should not imitate this episode, even if its answer is right."""
+    if episode.stop == "length":
+        return teacher.CUT_OFF
+    if episode.stop == "calls":
+        return teacher.TOO_MANY_CALLS
+    if episode.stop == "unknown_token":
+        return "a token outside the vocabulary"
+    # "no_answer" counts as finished, since a program may be all the answer that there is.
+    if any(call.malformed for call in episode.calls):
+        return teacher.MALFORMED_CALL
+    if needs_call and not any(call.ok for call in episode.calls):
+        return _NO_CALL
+    return None
+
+
+def _outcome(problem: Problem, episode: Episode, verdict: Verdict, cfg: Config) -> Row:
+    """Return the row of a finished episode, or {"dropped": the cause}."""
+    if verdict.failure:
+        return {"dropped": _GRADER_FAILED}
+    if not verdict.correct:
+        return {"dropped": "the answer is wrong or missing"}
+    row = _trajectory_row(problem, episode, cfg)
+    if not _reads_back(row):
+        return {"dropped": "its text would not read back, as with a made-up call and output"}
+    return row
+
+
+def _reads_back(row: Row) -> bool:
+    """Say whether SFT will find these same turns in the row, and no call that never ran."""
+    try:
+        loaded = trajectory_from_row(row)["messages"]
+    except ValueError:
+        return False
+    return len(loaded) == len(row["messages"]) and "tool_calls" not in loaded[-1]
+
+
+def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Row:
+    """Return the row of the output file that holds this episode."""
+    row: Row = {"messages": _messages(problem, episode)}
+    # SFT grades a row again if it has an answer, and knows only the strict rule for maths. So an
+    # episode that was graded by another rule goes without its answer.
+    graded_strictly = problem.domain != "science" and not cfg.reward_function
+    if graded_strictly and problem.answer:
+        row["answer"] = problem.answer
+    row["domain"] = problem.domain
+    return row
+
+
+def _messages(problem: Problem, episode: Episode) -> list[Row]:
+    """Return the episode as OpenAI-style messages, which belong to no call format."""
+    messages: list[Row] = [{"role": "user", "content": problem.question}]
+    for call in episode.calls:
+        arguments = {"code": call.code} if call.name == PYTHON else call.arguments
+        messages.append(named_call_message(call.prose, call.name, arguments))
+        messages.append({"role": "tool", "content": call.output})
+    messages.append({"role": "assistant", "content": episode.reply})
+    return messages

@@ -1,0 +1,38 @@
+"""Load what a command of curate.py starts from. `limit` takes only a source's first rows."""
+
+from collections import Counter
+
+from nanotir.console import report_selection
+from nanotir.data import Problem, Trajectory, choose_problems, load_problems, load_trajectories
+from nanotir.files import Digest
+from nanotir.graders import is_correct
+from nanotir.recipes import Config
+
+
+def distinct_problems(source: str, limit: int | None, cfg: Config) -> tuple[list[Problem], str]:
+    """Return the first problem with each question, and a hash of the raw rows and the limit."""
+    digest = Digest([limit, cfg.columns])
+    problems = load_problems(source, cfg.columns, skip_bad_rows=True, on_row=digest.add)
+    distinct, dropped = choose_problems(problems[:limit])
+    report_selection(f"Problems in {source}", len(distinct), dropped)
+    return distinct, str(digest)
+
+
+def right_trajectories(
+    source: str, limit: int | None, cfg: Config
+) -> tuple[list[Trajectory], Counter[str]]:
+    """Return the trajectories that are finished and right, and count the others by reason."""
+    kept = []
+    dropped: Counter[str] = Counter()
+    trajectories = load_trajectories(source, cfg.columns, skip_bad_rows=True)
+    for trajectory in trajectories[:limit]:
+        roles = [message["role"] for message in trajectory.messages]
+        last = trajectory.messages[-1]
+        answer = trajectory.answer
+        if "user" not in roles or last["role"] != "assistant" or "tool_calls" in last:
+            dropped["no question or no final reply"] += 1
+        elif answer is not None and not is_correct(last["content"], answer, finished=True):
+            dropped["the boxed answer is wrong or missing"] += 1
+        else:
+            kept.append(trajectory)
+    return kept, dropped

@@ -1,0 +1,162 @@
+"""`curate.py rank`: how good is a trajectory?
+
+A process reward model (PRM) judges every step, not only the answer. In the interface of
+ReasonFlux-PRM, each step ends with a separator token, and at that token the model gives two logits,
+for "bad" and "good". A trajectory's score is the mean chance of "good".
+"""
+
+import argparse
+import re
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from transformers import AutoModel, AutoTokenizer, PretrainedConfig
+
+from nanotir.chat import PYTHON
+from nanotir.console import report_selection
+from nanotir.curation.inputs import right_trajectories
+from nanotir.ranks import best_device, compute_dtype, share
+from nanotir.recipes import Config
+from nanotir.rl.sweep import write_rows
+
+HEURISTIC = "words of reasoning per call, up to 100, times the share of calls with no error"
+
+_Message = dict[str, Any]
+_ENOUGH_WORDS = 100
+_ERROR_LINE = re.compile(r"^(\w*(Error|Exception)\b|Bad arguments for )", re.MULTILINE)
+_BLANK_LINE = re.compile(r"\n\s*\n")
+_SEPARATOR = "<extra_0>"
+
+
+def rank(args: argparse.Namespace, cfg: Config) -> None:
+    """Score the right trajectories, and write the --top best."""
+    trajectories, dropped = right_trajectories(args.trajectories, args.limit, cfg)
+    scorer = _load_scorer(args, cfg)
+
+    def score_share(rank_slice: slice) -> list[float | None]:
+        progress = tqdm(trajectories[rank_slice], leave=False, delay=2)
+        return [scorer(trajectory.messages) for trajectory in progress]
+
+    scores = share(len(trajectories), score_share)
+    rows = []
+    for trajectory, score in zip(trajectories, scores, strict=True):
+        if score is None:
+            dropped["too long for the PRM"] += 1
+        else:
+            rows.append(asdict(trajectory) | {"score": score})
+
+    rows.sort(key=lambda row: -row["score"])
+    best = rows[: args.top]
+    if len(rows) > len(best):
+        dropped["below the top"] = len(rows) - len(best)
+    report_selection(f"Trajectories in {args.trajectories}", len(best), dropped)
+    write_rows(args.out, best)
+
+
+def _load_scorer(args: argparse.Namespace, cfg: Config) -> Callable[[list[_Message]], float | None]:
+    """Return the function that scores a trajectory's messages: a PRM, or else the heuristic."""
+    if not args.prm:
+        print(f"Ranking by a heuristic, not a reward model: {HEURISTIC}")
+        return heuristic_score
+    print(f"Ranking by {args.prm}")
+    prm = ProcessRewardModel(args.prm, compute_dtype(cfg.dtype), args.trust_remote_code)
+    return prm.score
+
+
+def heuristic_score(messages: list[_Message]) -> float:
+    """Score a trajectory from 0 to 1 with no model, by the rule that `HEURISTIC` states.
+
+    It cannot judge the reasoning. It prefers what the paper does: think first, then call well.
+    """
+    outputs = [message["content"] for message in messages if message["role"] == "tool"]
+    replies = [message["content"] for message in messages if message["role"] == "assistant"]
+    calls = len(outputs)
+    if calls == 0:
+        return 0.0
+    words = sum(len(reply.split()) for reply in replies)
+    reasoning = min(words / calls, _ENOUGH_WORDS) / _ENOUGH_WORDS
+    clean_calls = sum(not _ERROR_LINE.search(output) for output in outputs)
+    return reasoning * clean_calls / calls
+
+
+class ProcessRewardModel:
+    """A PRM with the interface of ReasonFlux-PRM, loaded from a Hub id or a folder."""
+
+    def __init__(self, name: str, dtype: torch.dtype, trust_remote_code: bool = False) -> None:
+        config, _ = PretrainedConfig.get_config_dict(name)
+        # If its code may not run, such a model would load in silence without its scoring head.
+        if "auto_map" in config and not trust_remote_code:
+            raise ValueError(
+                f"{name} comes with Python code of its own, which would run as you. Read that "
+                "code, then pass --trust-remote-code."
+            )
+
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code
+        )
+        separator_ids = self._tokenizer.encode(_SEPARATOR, add_special_tokens=False)
+        if len(separator_ids) != 1:
+            raise ValueError(f"{name} has no token {_SEPARATOR}. Use a PRM like ReasonFlux-PRM.")
+        self._separator_id = separator_ids[0]
+
+        model = AutoModel.from_pretrained(
+            name, dtype=dtype, trust_remote_code=trust_remote_code, use_kernels=False
+        )
+        self._model = model.to(best_device()).eval()
+
+    @torch.no_grad()
+    def score(self, messages: list[_Message]) -> float | None:
+        """Return the mean chance that a step is good, or None if the trajectory is too long."""
+        text = self._tokenizer.apply_chat_template(_question_and_steps(messages), tokenize=False)
+        tokens = self._tokenizer.encode(text, add_special_tokens=False, return_tensors="pt")
+        length = tokens.shape[1]  # The tokens are (1, T).
+        if length > self._model.config.max_position_embeddings:
+            return None
+
+        outputs = self._model(input_ids=tokens.to(best_device()), use_cache=False)
+        batch_logits = outputs[0]  # (1, T, 2)
+        logits = batch_logits[0].cpu()  # (T, 2)
+        if logits.shape != (length, 2):
+            raise ValueError("--prm must give two logits for each token, as ReasonFlux-PRM does.")
+
+        ends_a_step = tokens[0] == self._separator_id  # (T,)
+        chances = logits[ends_a_step].float().softmax(dim=-1)  # (steps, 2): bad, good
+        return chances[:, 1].mean().item()
+
+
+def _question_and_steps(messages: list[_Message]) -> list[_Message]:
+    """Return the chat that a PRM reads: the question, then all that follows it as one reply.
+
+    Each paragraph of the reply is a step, and ends with the separator.
+    """
+    roles = [message["role"] for message in messages]
+    question_index = roles.index("user")
+    question = messages[question_index]["content"]
+    solution = "\n\n".join(_as_text(message) for message in messages[question_index + 1 :])
+
+    # A separator that is in the text already would count as the end of a step.
+    question = question.replace(_SEPARATOR, "")
+    solution = solution.replace(_SEPARATOR, "")
+
+    steps = _BLANK_LINE.split(solution.strip())
+    reply = "".join(step.strip() + _SEPARATOR for step in steps)
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+
+
+def _as_text(message: _Message) -> str:
+    """Return a message as plain text, with its code or its tool output in fenced blocks."""
+    if message["role"] == "tool":
+        return f"```output\n{message['content']}\n```"
+    parts = [message["content"]]
+    for call in message.get("tool_calls", ()):
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        if name == PYTHON and "code" in arguments:
+            code = arguments["code"]
+        else:  # A named tool's call is shown as Python would make it.
+            keywords = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+            code = f"{name}({keywords})"
+        parts.append(f"```python\n{code}\n```")
+    return "\n".join(parts)

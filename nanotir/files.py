@@ -1,0 +1,114 @@
+"""The files that a run stores and reads back. A kill at any moment must leave them readable."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def write_atomically(target: Path) -> Iterator[Path]:
+    """Give a path to write a file or folder at, and rename it to `target` once it is whole."""
+    unfinished = unfinished_path(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(unfinished, ignore_errors=True)  # a kill may have left one
+    try:
+        yield unfinished
+    except OSError as error:
+        _remove(unfinished)  # on a full disk, it holds the space that the next try needs
+        raise _cannot_write(target, error) from error
+    if unfinished.is_dir():
+        shutil.rmtree(target, ignore_errors=True)  # a rename replaces a file, but no full folder
+    unfinished.replace(target)
+
+
+def unfinished_path(target: Path) -> Path:
+    """Return where `write_atomically` keeps `target` while it is being written."""
+    return target.with_name(f".{target.name}.partial")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def read_json_object(file: Path) -> dict[str, Any]:
+    """Return the object in a JSON file. A file that does not exist yet holds an empty one."""
+    if not file.is_file():
+        return {}
+    try:
+        value = json.loads(file.read_text(encoding="utf-8"))
+        if not isinstance(value, dict):
+            raise ValueError("it holds no object")
+    except ValueError as error:
+        raise ValueError(f"{file} is damaged ({error}). Fix it, or pass a new --out.") from None
+    return value
+
+
+def write_json_object(file: Path, value: dict[str, Any]) -> None:
+    """Replace `file` with this object."""
+    with write_atomically(file) as unfinished:
+        unfinished.write_text(json.dumps(value, indent=2))
+
+
+def append_json_line(file: Path, row: Any) -> None:
+    """Add one JSON value to the end of `file`."""
+    try:
+        with open(file, "a", encoding="utf-8") as stream:
+            stream.write(json.dumps(row) + "\n")
+    except OSError as error:
+        raise _cannot_write(file, error) from error
+
+
+def _cannot_write(file: Path, error: OSError) -> OSError:
+    named = OSError(f"cannot write {file} ({error}). If the disk is full, free some space.")
+    named.errno = error.errno
+    return named
+
+
+def write_json_lines(file: Path, rows: Iterable[Any]) -> None:
+    """Replace `file` with one JSON value a line."""
+    with write_atomically(file) as unfinished, open(unfinished, "w", encoding="utf-8") as stream:
+        for row in rows:
+            stream.write(json.dumps(row) + "\n")
+
+
+def read_json_lines(file: Path) -> list[Any]:
+    """Return the value on each line. A file that does not exist yet has none.
+
+    A last line that lacks its newline and does not parse is left out: it is still being written,
+    or a kill has cut it short.
+    """
+    if not file.is_file():
+        return []
+    lines = file.read_text(encoding="utf-8", errors="replace").split("\n")
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            if number < len(lines):
+                raise ValueError(f"{file} is damaged from line {number} on. Fix it.") from None
+    return rows
+
+
+class Digest:
+    """A short hash of JSON values, by which a resumed run knows its inputs again."""
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        self._hash = hashlib.sha256()
+        for value in values:
+            self.add(value)
+
+    def add(self, value: Any) -> None:
+        self._hash.update(json.dumps(value, default=str).encode())  # parquet has dates, too
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()[:16]

@@ -1,0 +1,144 @@
+"""Opens what earlier releases stored. No other file knows the old formats.
+
+    version 1   a checkpoint's notes are in progress.json, and a saved model has no nanotir.json
+    version 2   the notes are in notes.npz
+
+In both, data is known by a hash of its rows as they were read, and not of the raw rows; a group
+that carries over has only the index of its problem; and float16's loss scale has other names.
+"""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nanotir.data import Problem, draw_problems, question_key
+from nanotir.errors import InputError
+from nanotir.files import Digest, read_json_object
+from nanotir.recipes import RECIPES, Config, get_recipe
+from nanotir.validation import as_saved
+
+FORMAT_VERSION = 3
+
+_PROBLEM_FIELDS = ("question", "answer", "domain", "tests")  # as versions 1 and 2 had them
+_TRAJECTORY_FIELDS = ("messages", "answer")
+
+# Recipes once gave these values, and now give others. A run that began with one of them keeps it.
+_FORMER_VALUES = {
+    "hold_out": False,
+    "adam_betas": (0.9, 0.999),
+    "sampler_memory": 0.6,
+    "base_eval_limit": None,
+    "compile": False,
+}
+
+
+def is_old(saved: dict[str, Any]) -> bool:
+    """Say whether an earlier release wrote this config.json, or this progress file's header."""
+    return saved.get("format_version", 1) < FORMAT_VERSION
+
+
+def as_begun(saved: dict[str, Any], cfg: Config, given: Collection[str] = ()) -> Config:
+    """Undo the changes to a recipe since the run `saved` began, except for the `given` flags."""
+    if not saved:
+        return cfg
+    recipe = get_recipe(cfg.recipe, cfg.size) if cfg.recipe in RECIPES else Config()
+    kept: dict[str, Any] = {}
+    for name, former in as_saved(_FORMER_VALUES).items():
+        # Where hold_out is implied, it differs from the recipe's although nobody chose it.
+        differs = name != "hold_out" and getattr(cfg, name) != getattr(recipe, name)
+        is_users_choice = differs or name in given
+        if saved.get(name, former) == former and not is_users_choice:
+            kept[name] = _FORMER_VALUES[name]
+    return replace(cfg, **kept)
+
+
+def data_digest(script: str, setting: str, rows: Sequence[Any]) -> str:
+    """Return the hash that an old run of `script` has for these problems or trajectories."""
+    if script == "sft" and setting == "eval_problems":  # it needed only their questions
+        return str(Digest(sorted({question_key(problem.question) for problem in rows})))
+    return str(Digest(map(_old_fields, rows)))
+
+
+def sweep_inputs(command: str, k: int, prompt: list[int], problems: Sequence[Problem]) -> str:
+    """Return the hash that an old progress file of curate.py or --filter-k has for its inputs."""
+    old_name = {"collect": "trajectories", "filter": "_rated"}[command]
+    return str(Digest([old_name, k, prompt, *map(_old_fields, problems)]))
+
+
+def _old_fields(row: Any) -> dict[str, Any]:
+    names = _PROBLEM_FIELDS if isinstance(row, Problem) else _TRAJECTORY_FIELDS
+    return {name: getattr(row, name) for name in names}
+
+
+def check_digest(what: str, saved: str | None, today: str, cfg: Config) -> None:
+    """Refuse an old hash that differs. It cannot tell an edited file from a corrected reader."""
+    if saved != today and not cfg.accept_edits:
+        raise InputError(
+            f"cannot resume: {what} differ from those that an earlier release began with. Undo any "
+            "edit. If there was none, a row is read more correctly now: pass --accept-edits."
+        )
+
+
+def old_notes_file(save: Path) -> Path | None:
+    """Return the file that holds a checkpoint's notes, if an earlier release wrote it."""
+    if "notes" in json.loads((save / "progress.json").read_text()):
+        return save / "progress.json"
+    return save / "notes.npz" if (save / "notes.npz").exists() else None
+
+
+def read_notes(file: Path) -> dict[str, Any]:
+    """Return the notes in an `old_notes_file`."""
+    notes = _read_npz(file) if file.suffix == ".npz" else json.loads(file.read_text())["notes"]
+    for scale in notes.get("loss_scales", ()):
+        if scale:
+            scale["scale"] = scale.pop("factor")
+            scale["_growth_tracker"] = scale.pop("clean_updates")
+    return notes
+
+
+def _read_npz(file: Path) -> dict[str, Any]:
+    """Read JSON data whose long lists of numbers were taken out into one array of each type."""
+    with np.load(file, allow_pickle=False) as stored:
+        arrays = dict(stored)
+    contents = json.loads(arrays["json"].tobytes())
+    data = contents["rest"]
+    for entry in contents["lists"]:
+        numbers = arrays[entry["dtype"]][entry["start"] : entry["stop"]].tolist()
+        for *steps, last_step in entry["places"]:
+            holder = data
+            for step in steps:
+                holder = holder[step]
+            holder[last_step] = numbers
+    return data
+
+
+def add_problems(pool: dict[str, Any], problems: list[Problem], chat: Any, seed: int) -> None:
+    """Give each group in a saved pool its problem, if it has only an index.
+
+    If the index now leads to another question, the episodes would be graded against the wrong
+    answer. Such a group is sampled again.
+    """
+    for entry in pool["entries"]:
+        if "problem" in entry:
+            continue
+        (problem,) = draw_problems(problems, entry["number"], 1, seed)
+        entry["problem"] = vars(problem)
+        prompt = chat.prompt(problem.question)
+        first = entry["episodes"][0]
+        if first["tokens"][: first["prompt_length"]] != prompt:
+            start = {"tokens": prompt, "prompt_length": len(prompt), "calls": []}
+            start |= {"mask": [0] * len(prompt), "logprobs": [0.0] * len(prompt)}
+            entry["episodes"] = [start] * len(entry["episodes"])
+            entry["verdicts"] = []
+
+
+def settings_of_model(model: str) -> dict[str, Any]:
+    """Return the settings of a model with no nanotir.json, from the run folder that it lies in."""
+    run_config = Path(model).resolve().parent / "config.json"
+    saved = read_json_object(run_config) if Path(model).is_dir() else {}
+    is_ours = "recipe" in saved  # or some other program wrote this config.json
+    return saved | {"tools": {}} if is_ours else {}

@@ -1,0 +1,84 @@
+"""Read problems: a question with its gold answer, or with the tests that a program must pass."""
+
+import re
+from typing import Any
+
+from .answers import is_worked_solution, read_answer
+from .code_tests import example_test, read_tests, starter_code
+from .columns import Row, check_storable, get_field, missing_field_error
+from .domains import read_domain
+from .questions import CHOICE_LETTERS, read_choices, read_question
+from .units import move_power_of_ten, read_unit
+
+# What a spreadsheet calls the row that sums up its columns: "Total", "Grand total (12 rows):".
+_SUMMARY_LABEL = re.compile(
+    r"""
+    (grand [ ] | sub [- ]?)? (totals? | totale | sum | summe | gesamt | average | mean | count)
+    ([ ] (rows | questions | problems | answers))? ([ ]? \( \d+ [a-z ]* \))? (: [ ]? \d*)?
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def problem_from_row(row: Row) -> dict[str, Any]:
+    """Return the question, answer, domain and tests of one row."""
+    choices = read_choices(row)
+    unit = read_unit(row)
+    question = read_question(row, choices, unit)
+    _refuse_summary_row(row)
+
+    tests = read_tests(row)
+    if tests:
+        question += example_test(row) + starter_code(row, question, tests)
+        return check_storable(
+            {"question": question, "answer": "", "domain": "code", "tests": tests}
+        )
+
+    answer = read_answer(row)
+    if answer is None:
+        raise missing_field_error("answer", row)
+    if choices:
+        answer = _choice_letter(row, answer, choices)
+    elif unit:
+        answer, unit = move_power_of_ten(answer, unit)
+        question = read_question(row, choices, unit)
+
+    domain = read_domain(row, has_choices=bool(choices))
+    if domain == "math" and is_worked_solution(answer):
+        raise ValueError(
+            f"the answer is a worked solution: {answer!r:.60}. End it with a line such as "
+            '"Answer: 12". If your own reward function reads it whole, give the row a "domain" '
+            'other than "math".'
+        )
+    return check_storable({"question": question, "answer": answer, "domain": domain, "tests": None})
+
+
+def _refuse_summary_row(row: Row) -> None:
+    """Raise a ValueError for the row of totals under a spreadsheet's problems."""
+    label = get_field(row, "question")
+    if isinstance(label, str) and label.strip().isdigit():  # a count, with the label further left
+        label = next(iter(row.values()))
+    if isinstance(label, str) and _SUMMARY_LABEL.fullmatch(label.strip()):
+        raise ValueError(f"{label!r} heads a row of totals, not a problem. Remove the row.")
+
+
+def _choice_letter(row: Row, answer: str, choices: list[str]) -> str:
+    """Return the right choice's letter. `answer` is that letter, its text, or its index from 0."""
+    letters = list(CHOICE_LETTERS[: len(choices)])
+    if answer.strip("()") in letters:
+        return answer.strip("()")
+
+    by_index = set()
+    by_text = set()
+    for index, choice in enumerate(choices):
+        if answer == str(index):
+            by_index.add(letters[index])
+        if answer == choice:
+            by_text.add(letters[index])
+
+    # The integer 1 is an index. The string "1" may as well be the text of a choice.
+    is_index = bool(by_index) and type(get_field(row, "answer")) is int
+    readings = by_index if is_index else by_index | by_text
+    if len(readings) != 1:
+        raise ValueError(f"the answer {answer!r} names no single choice. Give its capital letter.")
+    return readings.pop()

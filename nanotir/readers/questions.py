@@ -1,0 +1,132 @@
+"""Find a row's question, and write it out with its story, its choices and its unit."""
+
+import re
+from typing import Any
+
+from .answers import read_answer
+from .columns import Row, as_text, get_field, lookup, missing_field_error, parse_if_json
+
+CHOICE_LETTERS = "ABCDEFGHIJ"
+
+# What data sets write around a question. The system prompt replaces it.
+_INSTRUCTION_PATTERNS = [
+    # A first paragraph that says how to answer.
+    r"\ASolve the following math problem step by step\. The last line[^\n]*\n\n",
+    r"\AAnalyze and solve the following \w+ problem step by step[^\n]*\n\n",
+    # Everything up to ReTool's heading for the question.
+    r"\A.*?\*user question:\*\n",
+    # A closing reminder, and everything after it.
+    r"\n+Remember to (put your answer on its own line|place the final answer in the last part).*",
+    r"\n+The tool could be used for more precise.*",
+    # One sentence, wherever it stands.
+    r"(Please reason|Let's think) step by step,? and (put|output) (your|the) final answer \w+ "
+    r"(\\boxed\{\}|\"####\")\.?",
+    # Other line breaks stay. Stepping over a whole run of them keeps the search linear.
+    r"(?P<kept>\n+)",
+]
+_INSTRUCTIONS = re.compile("|".join(_INSTRUCTION_PATTERNS), re.DOTALL)
+_INSTRUCTION_WORDS = ("step by step", "Remember", "tool could", "*user")  # each pattern has one
+
+
+def read_question(row: Row, choices: list[str], unit: str) -> str:
+    """Return the question as the model will see it, with these choices and this unit."""
+    question = lookup(row, "question.stem") or get_field(row, "question")  # ARC has a stem
+    turns = parse_if_json(question)
+    if isinstance(turns, list) and turns and isinstance(turns[0], dict):
+        question = _user_message(turns)
+    question = strip_instructions(as_text(question)).strip()
+    if not question:
+        raise missing_field_error("question", row)
+
+    # SVAMP and ASDiv keep the story apart from the question about it.
+    story = as_text(get_field(row, "context")).strip()
+    if story:
+        question = f"{story} {question}"
+
+    for letter, choice in zip(CHOICE_LETTERS, choices, strict=False):
+        question += f"\n{letter}. {choice}"
+
+    if unit:
+        question += f"\nGive the answer in {unit}."
+    return question
+
+
+def _user_message(turns: list[Any]) -> Any:
+    """Return the content of the one turn of a prompt that is not a system message."""
+    asked = []
+    for turn in turns:
+        is_system = lookup(turn, "role") == "system" or lookup(turn, "from") == "system"
+        if not is_system:
+            asked.append(turn)
+    if len(asked) != 1:
+        raise ValueError(f"the prompt has {len(asked)} turns. A problem is one user message.")
+    return lookup(asked[0], "content") or lookup(asked[0], "value")
+
+
+def strip_instructions(question: str) -> str:
+    """Remove the instructions that a data set has put around a question."""
+    # The pattern is slow, and few questions have any of its words.
+    if any(words in question for words in _INSTRUCTION_WORDS):
+        return _INSTRUCTIONS.sub(r"\g<kept>", question)
+    return question
+
+
+def read_choices(row: Row) -> list[str]:
+    """Return the texts of a multiple-choice question's choices. Other questions have none."""
+    choices = parse_if_json(get_field(row, "choices"))
+    if choices:
+        return _choice_texts(choices)
+
+    # Or they are in the columns A, B, C and so on, of which at least those three are filled.
+    if any(row.get(name) in (None, "") for name in "abc"):
+        return []
+    cells = [row.get(name) for name in CHOICE_LETTERS.lower()]
+    cells = [cell for cell in cells if cell not in (None, "")]
+    if _are_choices(cells, row):
+        return _choice_texts(cells)
+    return []
+
+
+def _choice_texts(choices: Any) -> list[str]:
+    """Return choices as a list of texts without labels, from any form that they are stored in."""
+    if isinstance(choices, dict):  # ARC's {"text": [...]}, or {"A": ..., "B": ...}
+        choices = choices.get("text") or list(choices.values())
+    if isinstance(choices, str) and choices.startswith(("A", "(A")):  # "A) 12 B) 15 C) 18"
+        choices = re.split(r"\s+(?=\(?[B-J][.)] )", choices)
+    if not isinstance(choices, list) or len(choices) > len(CHOICE_LETTERS):
+        raise ValueError(f"the choices must be a list of up to ten, not {choices!r:.60}.")
+
+    texts = []
+    for choice in choices:
+        text = choice.get("text") if isinstance(choice, dict) else choice
+        texts.append(str(text).strip())
+    return _strip_labels(texts)
+
+
+def _are_choices(cells: list[Any], row: Row) -> bool:
+    """Tell choices in the columns A, B, C from the numbers a, b, c that a problem was made from."""
+    texts = [str(cell).strip() for cell in cells]
+    answer = read_answer(row) or ""
+    is_letter = re.fullmatch(r"\(?[A-Ja-j]\)?", answer)
+    are_all_words = all(re.search(r"[^\W\d]", text) for text in texts)  # each has a letter
+    has_long_word = any(re.search(r"[^\W\d]{3}", text) for text in texts)
+    if is_letter or are_all_words or has_long_word:
+        return True
+    if answer in [str(index) for index in range(len(cells))]:
+        raise ValueError(
+            f"the answer {answer} may be a value, or the index of a choice in the columns A, B, C. "
+            "Give the choice's letter, or rename those columns."
+        )
+    question = str(get_field(row, "question"))
+    return answer in texts and not all(text in question for text in texts)
+
+
+def _strip_labels(choices: list[str]) -> list[str]:
+    """Remove a leading "A.", "A)" or "(A)" from the choices, if every one of them has its label."""
+    unlabelled = []
+    for letter, choice in zip(CHOICE_LETTERS, choices, strict=False):
+        label = re.match(rf"\(?{letter}[.)] ?", choice)
+        if label is None:
+            return choices
+        unlabelled.append(choice[label.end() :])
+    return unlabelled

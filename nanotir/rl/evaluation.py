@@ -1,0 +1,136 @@
+"""Held-out scores: avg@k, pass@k and maj@k, which evaluate.py defines, with their intervals."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from nanotir.data import Problem
+from nanotir.graders import final_answer, same_answer
+from nanotir.ranks import share
+from nanotir.recipes import Config
+from nanotir.rl.grading import Group, grade_groups, report_failures
+from nanotir.rl.metrics import episode_metrics, episode_record
+from nanotir.rollout import Agent, Episode, rollout
+
+
+def evaluate(
+    agent: Agent,
+    sets: dict[str, list[Problem]],
+    cfg: Config,
+    title: str,
+    watch: Callable[[Episode], None] | None = None,  # sees each set's first episode as it grows
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Return the scores over all sets, with each set's under "sets", and every episode's record."""
+    all_groups = []
+    all_votes = []
+    scores_by_set = {}
+    records = []
+    for name, problems in sets.items():
+        groups = sample_k_each(
+            agent,
+            problems[: cfg.eval_limit],
+            cfg.eval_k,
+            cfg,
+            seed=cfg.seed,
+            temperature=cfg.eval_temperature,
+            top_p=cfg.eval_top_p,
+            progress=title,
+            watch=watch,
+        )
+        votes = _votes(groups)
+        scores_by_set[name] = _scores(groups, votes)
+        all_groups += groups
+        all_votes += votes
+        for group in groups:
+            for episode, verdict in group.judged:
+                record = episode_record(agent.chat, group.problem, episode, verdict)
+                records.append({"set": name} | record)
+    return _scores(all_groups, all_votes) | {"sets": scores_by_set}, records
+
+
+def sample_k_each(
+    agent: Agent, problems: list[Problem], k: int, cfg: Config, skipped: int = 0, **options: Any
+) -> list[Group]:
+    """Sample and grade k episodes of each problem, on all ranks. `options` go to `rollout`.
+
+    `skipped` problems come before these, so that a list gets the same draws however it is cut.
+    """
+
+    def sample_my_part(part: slice) -> list[Group]:
+        questions = [problem.question for problem in problems[part] for _ in range(k)]
+        episodes = rollout(agent, questions, first_index=(skipped + part.start) * k, **options)
+        return grade_groups(problems[part], episodes, agent.sandbox, cfg)
+
+    groups = share(len(problems), sample_my_part)
+    report_failures([verdict for group in groups for verdict in group.verdicts], cfg)
+    return groups
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """Return the chance that k of the n samples include a right one: 1 - C(n - c, k) / C(n, k)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def interval(scores: Sequence[float]) -> list[float]:
+    """Return a 95% bootstrap interval for the mean. Pass one score a problem, not an episode."""
+    rng = np.random.default_rng(0)
+    values = np.asarray(scores)
+    means = [rng.choice(values, len(values)).mean() for _ in range(2000)]
+    return np.percentile(means, [2.5, 97.5]).tolist()
+
+
+def _known_spelling(answer: str, known: list[str]) -> str:
+    """Return the first known answer that equals this one, so that 1/2 and 0.5 vote together."""
+    for other in known:
+        if same_answer(answer, other, finished=True):
+            return other
+    return answer
+
+
+def _votes(groups: list[Group]) -> list[float]:
+    """Return each problem's maj@k. The ranks share out the comparing."""
+    return share(len(groups), lambda rank_slice: [_vote(group) for group in groups[rank_slice]])
+
+
+def _vote(group: Group) -> float:
+    """Return one problem's maj@k."""
+    if group.problem.tests is not None:  # programs cannot be pooled, so this is one sample's chance
+        return fmean(group.correct)
+    # The verdicts decide what is right, since --reward-function may refuse even the gold answer.
+    right_votes = sum(group.correct)
+    if right_votes == 0:
+        return 0.0
+    rivals: Counter[str] = Counter()
+    for episode, verdict in group.judged:
+        answer = final_answer(episode.reply)
+        if answer and not verdict.correct:  # missing answers do not vote
+            rivals[_known_spelling(answer, list(rivals))] += 1
+    if right_votes < max(rivals.values(), default=0):
+        return 0.0
+    return 1 / (1 + list(rivals.values()).count(right_votes))  # ties share the win
+
+
+def _scores(groups: list[Group], votes: list[float]) -> dict[str, Any]:
+    k = len(groups[0].episodes)
+    right_counts = [sum(group.correct) for group in groups]
+    passed = [pass_at_k(k, right, k) for right in right_counts]
+    powers_of_two = {2**power for power in range(k.bit_length())}
+    pass_at = {}
+    for samples in sorted(powers_of_two | {k}):
+        pass_at[str(samples)] = fmean(pass_at_k(k, right, samples) for right in right_counts)
+    return {
+        "avg": fmean(right_counts) / k,
+        "pass": fmean(passed),
+        "maj": fmean(votes),
+        "k": k,
+        "problems": len(groups),
+        "interval": interval([right / k for right in right_counts]),
+        "pass_interval": interval(passed),
+        "maj_interval": interval(votes),
+        "pass_at": pass_at,
+        **episode_metrics(groups),
+    }

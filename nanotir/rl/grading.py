@@ -1,0 +1,206 @@
+"""Apply reward.py to many episodes, and keep count of the grader's failures.
+
+`--reward-function FILE.py:NAME` puts your `NAME(problem, episode)` in place of our grader.
+"""
+
+import math
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from nanotir.chat import PYTHON
+from nanotir.data import Problem
+from nanotir.errors import TrainingError
+from nanotir.ranks import own_cores
+from nanotir.recipes import Config
+from nanotir.reward import grade, outcome_reward
+from nanotir.rollout import Episode
+from nanotir.sandbox import Sandbox
+from nanotir.user_code import load_function
+
+RewardFunction = Callable[[Problem, Episode], bool | float]
+
+_FIRST_TIMEOUTS = 3  # if a batch begins with this many, its other episodes are not tried
+
+
+class RewardOutage(TrainingError):
+    """The user's reward function has failed on every episode of a batch."""
+
+
+class _OutOfTime(BaseException):
+    """Raised inside a reward function. It is no Exception, which a retry loop would catch."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the grader made of one episode."""
+
+    outcome: float  # the reward's first term
+    failure: str | None = None  # why there was no real verdict; the episode then counts as wrong
+
+    @property
+    def correct(self) -> bool:
+        return self.outcome >= 1
+
+
+@dataclass(frozen=True)
+class Group:
+    """A problem's episodes with their verdicts, which are kept because grading can be slow."""
+
+    problem: Problem
+    episodes: list[Episode]
+    verdicts: list[Verdict]
+
+    @property
+    def judged(self) -> list[tuple[Episode, Verdict]]:
+        return list(zip(self.episodes, self.verdicts, strict=True))
+
+    @property
+    def correct(self) -> list[bool]:
+        return [verdict.correct for verdict in self.verdicts]
+
+
+def grade_groups(
+    problems: list[Problem], episodes: list[Episode], sandbox: Sandbox, cfg: Config
+) -> list[Group]:
+    """Grade the episodes, which come problem by problem, equally many of each."""
+    if not problems:
+        return []
+    size = len(episodes) // len(problems)
+    asked = [(problems[index // size], episode) for index, episode in enumerate(episodes)]
+    verdicts = judge_all(asked, sandbox, cfg)
+    groups = []
+    for number, problem in enumerate(problems):
+        part = slice(number * size, (number + 1) * size)
+        groups.append(Group(problem, episodes[part], verdicts[part]))
+    return groups
+
+
+def judge_all(asked: list[tuple[Problem, Episode]], sandbox: Sandbox, cfg: Config) -> list[Verdict]:
+    """Return a verdict on each episode, in order."""
+    reward_function = load_reward_function(cfg.reward_function)
+    if reward_function:
+        return _judge_in_turn(asked, sandbox, reward_function, cfg)
+
+    def judge_pair(pair: tuple[Problem, Episode]) -> Verdict:
+        problem, episode = pair
+        return judge(problem, episode, sandbox, wrong=cfg.wrong_reward)
+
+    with ThreadPoolExecutor(own_cores()) as threads:  # our graders wait for other processes
+        return list(threads.map(judge_pair, asked))
+
+
+def _judge_in_turn(
+    asked: list[tuple[Problem, Episode]],
+    sandbox: Sandbox,
+    reward_function: RewardFunction,  # it may not be safe to call from several threads
+    cfg: Config,
+) -> list[Verdict]:
+    """Call the user's function on one episode after another, each within --reward-timeout."""
+    too_slow = Verdict(cfg.wrong_reward, f"it took over --reward-timeout {cfg.reward_timeout:g}")
+    verdicts: list[Verdict] = []
+    for problem, episode in asked:
+        if verdicts == [too_slow] * _FIRST_TIMEOUTS:  # an outage, and the rest would take hours
+            return [too_slow] * len(asked)
+        try:
+            with _time_limit(cfg.reward_timeout):
+                verdict = judge(problem, episode, sandbox, reward_function, cfg.wrong_reward)
+        except _OutOfTime:
+            verdict = too_slow
+        verdicts.append(verdict)
+    return verdicts
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Raise _OutOfTime in the block after this long. Only the main thread can be interrupted."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    is_over = threading.Event()
+
+    def interrupt(_number: int, _frame: Any) -> None:
+        if not is_over.is_set():
+            raise _OutOfTime
+
+    def watch(thread_id: int) -> None:
+        while not is_over.wait(seconds):  # again, if a bare `except:` has swallowed the first
+            signal.pthread_kill(thread_id, signal.SIGURG)
+
+    # The function may use SIGALRM itself, as math-verify does. SIGURG is harmless if it is late.
+    previous = signal.signal(signal.SIGURG, interrupt)
+    threading.Thread(target=watch, args=[threading.get_ident()], daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        signal.signal(signal.SIGURG, previous)
+
+
+def judge(
+    problem: Problem,
+    episode: Episode,
+    sandbox: Sandbox,
+    own: RewardFunction | None = None,  # the user's reward function
+    wrong: float = -1.0,
+) -> Verdict:
+    """Return a verdict on one episode. If the grader fails, the episode counts as wrong."""
+    if own is None and problem.tests is None:
+        return _judge_answer(problem, episode, wrong)
+    try:
+        if own is not None:
+            return Verdict(_as_outcome(own(problem, episode), wrong))
+        return _judge_program(problem, episode, sandbox, wrong)
+    except (Exception, SystemExit) as error:  # one odd row must not end a run of days
+        return Verdict(wrong, f"{type(error).__name__}: {error}")
+
+
+def report_failures(verdicts: list[Verdict], cfg: Config) -> None:
+    """Warn of failures of the grader, and stop if the user's function failed every time."""
+    failures = [verdict.failure for verdict in verdicts if verdict.failure]
+    if not failures:
+        return
+    summary = f"the grader failed on {len(failures)} of {len(verdicts)} episodes: {failures[0]}"
+    if cfg.reward_function and len(failures) == len(verdicts):
+        raise RewardOutage(f"{summary}. Fix --reward-function, and run this again.")
+    tqdm.write(f"warning: {summary}. They count as wrong.")
+
+
+def load_reward_function(name: str | None) -> RewardFunction | None:
+    """Return the function that "FILE.py:NAME" names."""
+    if name is None:
+        return None
+    return load_function("--reward-function", name)
+
+
+def _judge_answer(problem: Problem, episode: Episode, wrong: float) -> Verdict:
+    failures: list[str] = []
+    correct = grade(
+        episode.reply, problem.answer, domain=problem.domain, on_failure=failures.append
+    )
+    if failures and not correct:
+        return Verdict(wrong, failures[0])
+    return Verdict(outcome_reward(correct, wrong))
+
+
+def _judge_program(problem: Problem, episode: Episode, sandbox: Sandbox, wrong: float) -> Verdict:
+    reply = episode.reply
+    programs = [call.code for call in episode.calls if call.name == PYTHON]
+    if programs:  # if the reply holds no program, the last one that the model ran is graded
+        reply = f"```python\n{programs[-1]}\n```\n{reply}"
+    correct = grade(reply, problem.answer, tests=problem.tests, run=sandbox.run)
+    return Verdict(outcome_reward(correct, wrong))
+
+
+def _as_outcome(score: bool | float, wrong: float) -> float:
+    if type(score).__name__ in ("bool", "bool_"):  # numpy has a bool type too
+        return outcome_reward(bool(score), wrong)
+    if not math.isfinite(score):
+        raise ValueError(f"the reward function returned {score}")
+    return float(score)

@@ -1,0 +1,196 @@
+"""The numbers that a step writes to metrics.jsonl, and the episodes that it saves.
+
+A value of None means that there was nothing to average.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nanotir.chat import PYTHON, Chat
+from nanotir.data import Problem
+from nanotir.packing import MicroBatch
+from nanotir.ranks import gather
+from nanotir.recipes import Config
+from nanotir.rl.grading import Group, Verdict
+from nanotir.rollout import Episode
+
+RewardTerms = Callable[[Episode, Verdict, Config], dict[str, float]]  # train.py's `reward_terms`
+
+_GROUPS_SAVED = 8  # of each step, in episodes/
+_MALFORMED = "malformed-call"  # counted as a tool; no function can have this name
+
+
+class UpdateStats:
+    """Means over an update's tokens, which build up one micro-batch at a time."""
+
+    def __init__(self, total_tokens: int) -> None:
+        self._total_tokens = total_tokens
+        self._means: dict[str, float] = defaultdict(float)
+
+    def add(
+        self, micro: MicroBatch, logprobs: Tensor, entropy: Tensor, loss_stats: dict[str, float]
+    ) -> None:
+        """Add a micro-batch's share. That of `loss_stats` is divided by the total already."""
+        gaps = (logprobs - micro.column("sampler_logprobs"))[micro.batch.mask].abs()
+        self._means["logprob_gap"] += gaps.sum().item() / max(1, self._total_tokens)
+        self._means["entropy"] += entropy.sum().item() / max(1, self._total_tokens)
+        for name, share in loss_stats.items():
+            self._means[name] += share
+
+    def over_all_ranks(self) -> dict[str, float]:
+        """Add up the shares of all ranks."""
+        by_rank = gather(self._means)
+        stats: dict[str, float] = {"tokens": self._total_tokens}
+        for name in self._means:
+            stats[name] = sum(means[name] for means in by_rank)
+        return stats
+
+
+def rollout_metrics(groups: list[Group], reward_terms: RewardTerms, cfg: Config) -> dict[str, Any]:
+    """Sum up a step's episodes. Pass the filter's dropped groups too, or accuracy cannot move."""
+    all_terms = []
+    has_equal_rewards = []
+    for group in groups:
+        group_terms = [reward_terms(episode, verdict, cfg) for episode, verdict in group.judged]
+        all_terms += group_terms
+        distinct_rewards = {terms["reward"] for terms in group_terms}
+        has_equal_rewards.append(len(distinct_rewards) == 1)
+
+    metrics: dict[str, Any] = {}
+    for name in all_terms[0]:
+        metrics[name] = fmean(terms[name] for terms in all_terms)
+    metrics["accuracy"] = _accuracy(groups)
+    metrics["zero_variance_groups"] = fmean(has_equal_rewards)
+    if cfg.tools:  # a tool that falls out of use should show as 0, and not as a gap in its curve
+        for entry in (PYTHON, *cfg.tools):
+            _, _, name = entry.rpartition(":")
+            metrics[f"tool_calls/{name}"] = 0.0
+    return metrics | episode_metrics(groups)
+
+
+def update_metrics(updates: list[dict[str, float]]) -> dict[str, Any]:
+    """Sum up a step's updates, each weighted by its tokens."""
+    names = ["entropy", "clip_fraction", "kl"]
+    if not updates:
+        return dict.fromkeys([*names, "logprob_gap", "grad_norm"]) | {"trained_tokens": 0}
+    if "value_loss" in updates[0]:
+        names.append("value_loss")
+    weights = [update["tokens"] or 1e-9 for update in updates]  # weights must not all be 0
+
+    metrics: dict[str, Any] = {}
+    for name in names:
+        metrics[name] = fmean([update[name] for update in updates], weights)
+    metrics["logprob_gap"] = updates[0]["logprob_gap"]  # later updates see weights that have moved
+    metrics["grad_norm"] = fmean(update["grad_norm"] for update in updates)
+    metrics["trained_tokens"] = round(sum(weights))
+    return metrics
+
+
+def episode_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+    """Return the numbers that RL steps and evaluations both report."""
+    metrics: dict[str, Any] = {}
+    for domain in sorted({group.problem.domain for group in groups}):
+        in_domain = [group for group in groups if group.problem.domain == domain]
+        metrics[f"accuracy_{domain}"] = _accuracy(in_domain)
+
+    judged = [pair for group in groups for pair in group.judged]
+    with_code = [verdict.correct for episode, verdict in judged if episode.calls]
+    without_code = [verdict.correct for episode, verdict in judged if not episode.calls]
+    metrics["accuracy_with_code"] = fmean(with_code) if with_code else None
+    metrics["accuracy_without_code"] = fmean(without_code) if without_code else None
+    metrics |= tool_use([episode for episode, _ in judged])
+    metrics["grader_failures"] = sum(bool(verdict.failure) for _, verdict in judged)
+    return metrics
+
+
+def tool_use(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Describe how the episodes went, whether right or wrong."""
+    calls = []
+    turn_lengths = []
+    lengths_before_call = []
+    for episode in episodes:
+        lengths = _turn_lengths(episode)
+        calls += episode.calls
+        turn_lengths += lengths
+        if episode.calls:
+            lengths_before_call.append(lengths[0])
+    return {
+        "tokens_per_turn": fmean(turn_lengths),
+        "tokens_before_call": fmean(lengths_before_call) if lengths_before_call else 0.0,
+        "response_tokens": fmean(episode.response_length for episode in episodes),
+        "tool_calls": len(calls) / len(episodes),
+        "tool_success": fmean(call.ok for call in calls) if calls else 0.0,
+        "code_ratio": fmean(bool(episode.calls) for episode in episodes),
+        "truncated": fmean(episode.stop == "length" for episode in episodes),
+        "stops": dict(Counter(episode.stop for episode in episodes)),
+        **_use_by_tool(episodes),
+    }
+
+
+def _use_by_tool(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Give "tool_calls/NAME" and "tool_success/NAME" for each tool that was called."""
+    outcomes = defaultdict(list)
+    for episode in episodes:
+        for call in episode.calls:
+            name = _MALFORMED if call.malformed else call.name  # a model can make up any name
+            outcomes[name].append(call.ok)
+    metrics = {}
+    for name in sorted(outcomes):
+        metrics[f"tool_calls/{name}"] = len(outcomes[name]) / len(episodes)
+        metrics[f"tool_success/{name}"] = fmean(outcomes[name])
+    return metrics
+
+
+def episode_record(
+    chat: Chat, problem: Problem, episode: Episode, verdict: Verdict
+) -> dict[str, Any]:
+    """Return an episode as plain data: text to read, then tokens to inspect."""
+    return {
+        "question": problem.question,
+        "answer": problem.answer,
+        "domain": problem.domain,
+        "correct": verdict.correct,
+        "grader_failure": verdict.failure,
+        "response": chat.decode(episode.tokens[episode.prompt_length :]),
+        "pieces": chat.pieces(episode.tokens, episode.mask),
+        **vars(episode),  # `asdict` would copy each number by itself, which is slow
+        "tokens": list(episode.tokens),
+        "mask": list(episode.mask),
+        "logprobs": np.round(episode.logprobs, 4).tolist(),
+        "calls": [asdict(call) for call in episode.calls],
+    }
+
+
+def step_records(
+    chat: Chat,
+    batch: list[Group],
+    rows: Sequence[Mapping[str, Any]],
+    reward_terms: RewardTerms,
+    cfg: Config,
+) -> Iterator[Any]:
+    """Yield the episodes of the first few groups in full. `rows` has one for each episode."""
+    remaining_rows = iter(rows)
+    for number, group in enumerate(batch[:_GROUPS_SAVED]):
+        for episode, verdict in group.judged:
+            row = next(remaining_rows)
+            record = episode_record(chat, group.problem, episode, verdict)
+            record["accuracy"] = float(verdict.correct)
+            record["group"] = number
+            record["advantage"] = sum(row["advantages"]) / max(1, sum(row["mask"]))  # the mean
+            record["trained"] = any(row["mask"])
+            yield record | reward_terms(episode, verdict, cfg)
+
+
+def _accuracy(groups: Sequence[Group]) -> float:
+    return fmean(correct for group in groups for correct in group.correct)
+
+
+def _turn_lengths(episode: Episode) -> list[int]:
+    stretches_of_ones = bytes(episode.mask).split(b"\0")
+    return [len(stretch) for stretch in stretches_of_ones if stretch]

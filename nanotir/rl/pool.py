@@ -1,0 +1,211 @@
+"""Two variants of which groups make up a step's batch.
+
+By default, a step starts P problems, waits for every episode, and trains on them all.
+
+The filter (--group-accuracy). Groups that are nearly always or never right are dropped, and new
+problems are started until the batch is full, or --max-refills are used up.
+
+The asynchronous pipeline (--max-age). 2P groups are under way, and the step goes on as soon as P
+have finished. The rest are paused, and carry on under the new weights:
+
+    step      1        2        3
+    group a   ooooo|                       trained in step 1, at age 0
+    group b   oooooooo|oooooooo|ooo|       trained in step 3, at age 2
+
+Each token keeps the log-prob of the weights that sampled it, so its ratio stays right. A group at
+--max-age is waited for.
+"""
+
+import copy
+import math
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+from tqdm import tqdm
+
+from nanotir.data import Problem, draw_problems
+from nanotir.ranks import RANK, RANKS, share
+from nanotir.recipes import Config
+from nanotir.rl.grading import Group, Verdict, grade_groups
+from nanotir.rollout import Agent, Episode, Rollout, Sampling, ToolCall, new_episode
+
+
+@dataclass
+class _Entry:
+    """A group in the pool."""
+
+    number: int  # its problem's place in the endless stream of problems
+    problem: Problem
+    born: int  # the step that started it
+    episodes: list[Episode]
+    verdicts: list[Verdict]  # empty until all its episodes have ended
+
+    def has_ended(self) -> bool:
+        return all(episode.stop for episode in self.episodes)
+
+    def is_graded(self) -> bool:
+        return len(self.verdicts) > 0
+
+
+class Pool:
+    """The groups that are under way, alike on every rank. `saved` is an earlier pool's `state`."""
+
+    def __init__(
+        self, agent: Agent, problems: list[Problem], cfg: Config, saved: dict[str, Any] | None
+    ) -> None:
+        self._agent = agent
+        self._problems = problems
+        self._cfg = cfg
+        self._rollout = Rollout(agent, Sampling(f"{cfg.seed} rl", cfg.temperature, top_p=1.0))
+        self.dropped: list[Group] = []  # by the last `take`
+        self.max_age = 0  # of the groups that the last `take` returned
+        self._started = 0  # how many groups there have been
+        self._entries: list[_Entry] = []
+        if saved:
+            self._started = saved["started"]
+            self._entries = [_restore(entry) for entry in saved["entries"]]
+
+    def state(self) -> dict[str, Any]:
+        """Return the pool as JSON data, for a checkpoint."""
+        return {"started": self._started, "entries": [_as_data(entry) for entry in self._entries]}
+
+    def take(self, step: int) -> list[Group]:
+        """Sample until the step's batch is full, and return it."""
+        size = self._cfg.problems_per_step
+        dropped = self._fill(step)
+        graded = self._graded()
+        batch = graded[:size]  # the oldest go first
+        dropped += [entry for entry in graded[size:] if self._is_at_max_age(entry, step)]
+        self._remove(batch + dropped)
+
+        if len(batch) < size:
+            tqdm.write(
+                f"warning: step {step} has only {len(batch)} of {size} groups. "
+                f"--group-accuracy dropped {len(dropped)}, and --max-refills are used up."
+            )
+        self.dropped = _as_groups(dropped)
+        self.max_age = max((step - entry.born for entry in batch), default=0)
+        return _as_groups(batch)
+
+    def _fill(self, step: int) -> list[_Entry]:
+        """Sample until the groups fill a batch. Return those that the filter dropped."""
+        cfg, size = self._cfg, self._cfg.problems_per_step
+        dropped: list[_Entry] = []
+        while True:
+            graded = len(self._graded())
+            may_refill = graded + len(dropped) < (1 + cfg.max_refills) * size
+            missing = max(0, size - graded) if may_refill else 0
+            if missing == 0 and not self._must_wait(step):
+                return dropped
+            self._top_up(2 * size if cfg.max_age else size + graded, step)
+            self._play(missing, step)
+            failed = [entry for entry in self._graded() if self._fails_filter(entry)]
+            self._remove(failed)
+            dropped += failed
+
+    def _top_up(self, pool_size: int, step: int) -> None:
+        """Start new problems until the pool holds this many groups."""
+        count = max(0, pool_size - len(self._entries))
+        for problem in draw_problems(self._problems, self._started, count, self._cfg.seed):
+            start = new_episode(self._agent.chat, problem.question)
+            episodes = [_copy(start) for _ in range(self._cfg.group_size)]
+            self._entries.append(_Entry(self._started, problem, step, episodes, verdicts=[]))
+            self._started += 1
+
+    def _play(self, missing: int, step: int) -> None:
+        """Finish at least `missing` groups, and all that are too old to carry over."""
+        graded = self._graded()
+        unfinished = [entry for entry in self._entries if not entry.is_graded()]
+        # A group stays on one rank, where its calls may still be running.
+        here = [entry for entry in unfinished if entry.number % RANKS == RANK]
+        missing_here = math.ceil(missing * len(here) / len(unfinished))
+        played = share(RANKS, lambda _: self._play_here(here, missing_here, step))
+        self._entries = sorted(graded + played, key=lambda entry: entry.number)
+
+    def _play_here(self, entries: list[_Entry], missing: int, step: int) -> list[_Entry]:
+        """Do this rank's part of `_play`."""
+        for entry in entries:
+            first_index = entry.number * self._cfg.group_size
+            for index, episode in enumerate(entry.episodes, start=first_index):
+                self._rollout.add(index, episode)
+
+        for entry in entries:
+            if self._is_at_max_age(entry, step):
+                while not entry.has_ended():
+                    self._rollout.step()
+        # A look at every group after every token would be quadratic. So we look again only when
+        # enough episodes have ended that `missing` groups could be whole.
+        while to_go := _episodes_to_go(entries, missing):
+            goal = len(self._rollout.running) - to_go
+            while len(self._rollout.running) > goal:
+                self._rollout.step()
+        self._rollout.pause()
+        self._grade([entry for entry in entries if entry.has_ended()])
+        return entries
+
+    def _grade(self, entries: list[_Entry]) -> None:
+        problems = [entry.problem for entry in entries]
+        episodes = [episode for entry in entries for episode in entry.episodes]
+        groups = grade_groups(problems, episodes, self._agent.sandbox, self._cfg)
+        for entry, group in zip(entries, groups, strict=True):
+            entry.verdicts = group.verdicts
+
+    def _graded(self) -> list[_Entry]:
+        return [entry for entry in self._entries if entry.is_graded()]
+
+    def _remove(self, entries: list[_Entry]) -> None:
+        numbers = {entry.number for entry in entries}
+        self._entries = [entry for entry in self._entries if entry.number not in numbers]
+
+    def _must_wait(self, step: int) -> bool:
+        """Say whether a group is unfinished, and too old to carry over."""
+        unfinished = [entry for entry in self._entries if not entry.is_graded()]
+        return any(self._is_at_max_age(entry, step) for entry in unfinished)
+
+    def _is_at_max_age(self, entry: _Entry, step: int) -> bool:
+        return step - entry.born >= self._cfg.max_age
+
+    def _fails_filter(self, entry: _Entry) -> bool:
+        if self._cfg.group_accuracy is None:
+            return False
+        low, high = self._cfg.group_accuracy
+        accuracy = fmean(verdict.correct for verdict in entry.verdicts)
+        return not low <= accuracy <= high
+
+
+def _as_groups(entries: list[_Entry]) -> list[Group]:
+    return [Group(entry.problem, entry.episodes, entry.verdicts) for entry in entries]
+
+
+def _episodes_to_go(entries: list[_Entry], groups: int) -> int:
+    """Return the fewest episodes that must yet end, for this many of the groups to have ended."""
+    unfinished = [sum(episode.stop is None for episode in entry.episodes) for entry in entries]
+    return sum(sorted(unfinished)[:groups])
+
+
+def _copy(episode: Episode) -> Episode:
+    """Return an episode that can grow while this one stays as it is. `deepcopy` is far slower."""
+    fields = {name: copy.copy(value) for name, value in vars(episode).items()}
+    return Episode(**fields)
+
+
+def _as_data(entry: _Entry) -> dict[str, Any]:
+    """Return an entry as JSON data. Episodes grow in place and the notes must not, so it copies."""
+    episodes = []
+    for episode in entry.episodes:
+        calls = [asdict(call) for call in episode.calls]
+        episodes.append(vars(_copy(episode)) | {"calls": calls})
+    verdicts = [asdict(verdict) for verdict in entry.verdicts]
+    problem = asdict(entry.problem)
+    return vars(entry) | {"problem": problem, "episodes": episodes, "verdicts": verdicts}
+
+
+def _restore(saved: dict[str, Any]) -> _Entry:
+    """Rebuild an entry from what `_as_data` made of it."""
+    episodes = []
+    for fields in saved["episodes"]:
+        calls = [ToolCall(**call) for call in fields["calls"]]
+        episodes.append(_copy(Episode(**fields | {"calls": calls})))
+    verdicts = [Verdict(**fields) for fields in saved["verdicts"]]
+    return _Entry(saved["number"], Problem(**saved["problem"]), saved["born"], episodes, verdicts)

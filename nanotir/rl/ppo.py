@@ -1,0 +1,179 @@
+"""The advantages of Reinforce++ and PPO, which ZeroTIR uses in place of GRPO's.
+
+The policy loss stays that of grpo_tcr.py. What changes is what a reward is compared with:
+
+    GRPO                    the group's mean, in units of the group's std
+    Reinforce++             the mean over all tokens of the batch, in units of their std
+    Reinforce++ baseline    the group's mean first, then as Reinforce++
+    PPO                     what a critic expected before each token, then as Reinforce++
+
+Tensors are (B, T), and `mask` is 1 where the model wrote the token.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nanotir.packing import Row, micro_batches
+from nanotir.ranks import sum_over_ranks
+from nanotir.recipes import Config
+from nanotir.rl.models import Models, score_rows
+
+
+def add_token_advantages(models: Models, rows: list[Row], rewards: Tensor, cfg: Config) -> None:
+    """Give the rows their advantages from the (P, G) rewards, by the method of --advantage.
+
+    Each episode goes through the formulas by itself, as a (1, T) tensor. One table of a whole step
+    would be mostly padding, since its longest episode is several times the average.
+    """
+    if not rows:
+        return
+    masks = [_tensor(row["mask"]).bool() for row in rows]
+
+    if cfg.advantage == "reinforce-baseline":
+        rewards = rewards - rewards[:, :1]  # makes equal rewards exactly 0, as in grpo_tcr.py
+        rewards = rewards - rewards.mean(dim=1, keepdim=True)
+    penalties = _kl_penalties(models, rows, cfg)
+    rewards_by_token = []
+    for reward, mask, penalty in zip(rewards.reshape(-1, 1), masks, penalties, strict=True):
+        rewards_by_token.append(token_rewards(reward, mask, penalty))
+
+    if models.critic is None:
+        advantages = [rewards_to_go(row_rewards) for row_rewards in rewards_by_token]
+    else:
+        advantages = []
+        for index, values in enumerate(score_rows(models.critic, rows, cfg)):
+            row_advantages, returns = gae(
+                rewards_by_token[index], _tensor(values), masks[index], gamma=cfg.gamma, lam=cfg.lam
+            )
+            advantages.append(row_advantages)
+            rows[index]["old_values"] = values
+            rows[index]["returns"] = returns[0].tolist()
+
+    # Only the whitening looks at all episodes, so for that they are laid end to end.
+    whitened = whiten(torch.cat(advantages, dim=1), torch.cat(masks, dim=1))[0]
+    lengths = [len(row["tokens"]) for row in rows]
+    for row, row_advantages in zip(rows, whitened.split(lengths), strict=True):
+        row["advantages"] = row_advantages.tolist()
+
+
+def update_critic(models: Models, rows: list[Row], step: int, cfg: Config) -> float:
+    """Take the critic's optimizer step on a minibatch, and return its loss."""
+    assert models.critic is not None
+    total_tokens = sum(sum(row["mask"]) for row in rows)
+    total_loss = 0.0
+    for micro in micro_batches(rows, cfg.micro_batch_tokens):
+        values, _ = models.critic.score(micro.batch)
+        loss = value_loss(
+            values,
+            old_values=micro.column("old_values"),
+            returns=micro.column("returns"),
+            mask=micro.batch.mask,
+            clip_low=cfg.clip_low,
+            clip_high=cfg.clip_high,
+            total_tokens=total_tokens,
+        )
+        models.critic.backward(loss)
+        total_loss += loss.item()
+    # A stop takes effect only between micro-batches, so both optimizers step or neither does.
+    models.critic.step(cfg.critic_lr, cfg.max_grad_norm)
+    if step <= cfg.critic_warmup:  # a new critic's advantages are noise, so the policy waits
+        models.policy.model.zero_grad()
+    return sum_over_ranks(total_loss)
+
+
+def token_rewards(rewards: Tensor, mask: Tensor, penalty: Tensor | float = 0.0) -> Tensor:
+    """Put each episode's reward (B,) on the model's last token, and take `penalty` from each."""
+    mask = mask.bool()
+    is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    return torch.where(mask, rewards[:, None] * is_last - penalty, 0)
+
+
+def rewards_to_go(rewards: Tensor) -> Tensor:
+    """Give each token the sum of the token rewards from there on."""
+    return rewards.flip(1).cumsum(1).flip(1)
+
+
+def whiten(values: Tensor, mask: Tensor) -> Tensor:
+    """Shift and scale the values, so that over all the model's tokens the mean is 0 and std 1."""
+    mask = mask.bool()
+    whitened = torch.zeros_like(values)
+    if mask.any():
+        chosen = values[mask]
+        chosen = chosen - chosen[0]  # makes equal values exactly 0, as in grpo_tcr.py
+        std = chosen.var(correction=0).clamp(min=1e-8).sqrt()
+        whitened[mask] = (chosen - chosen.mean()) / std
+    return whitened
+
+
+def gae(
+    rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: float
+) -> tuple[Tensor, Tensor]:
+    """Return PPO's generalized advantage estimates A, and the critic's targets A + V.
+
+        A_t = r_t + gamma V_t' - V_t + gamma lam A_t'
+
+    t' is the model's next token. Tool output is stepped over: starting afresh at it would keep
+    the reward from ever reaching the call.
+    """
+    mask = mask.bool()
+    advantages = torch.zeros_like(values)
+    for row, is_model_token in enumerate(mask):
+        value = values[row, is_model_token]  # V_t
+        next_value = nn.functional.pad(value, (0, 1))[1:]  # V_t', and 0 after the last token
+        surprises = rewards[row, is_model_token] + gamma * next_value - value
+        advantages[row, is_model_token] = _discounted_sums(surprises, gamma * lam)
+    return advantages, torch.where(mask, advantages + values, 0)
+
+
+def _discounted_sums(terms: Tensor, discount: float) -> Tensor:
+    """Return x_t + discount x_(t+1) + discount^2 x_(t+2) + ... for each t."""
+    sums = []
+    total = 0.0
+    for term in reversed(terms.tolist()):
+        total = term + discount * total
+        sums.append(total)
+    return torch.from_numpy(np.array(sums[::-1])).to(terms)
+
+
+def value_loss(
+    values: Tensor,
+    old_values: Tensor,
+    returns: Tensor,
+    mask: Tensor,
+    *,
+    clip_low: float = 0.2,
+    clip_high: float = 0.28,
+    total_tokens: int | None = None,  # of the whole update, as in policy_loss
+) -> Tensor:
+    """Return the critic's squared error, clipped as the policy's loss is.
+
+    loss = 1/N * sum of max((V - return)^2, (V_old + clip(V - V_old, -low, high) - return)^2) / 2
+    """
+    mask = mask.bool()
+    values = values[mask]
+    old_values = old_values[mask]
+    returns = returns[mask]
+    if total_tokens is None:
+        total_tokens = len(values)
+    clipped_values = old_values + (values - old_values).clamp(-clip_low, clip_high)
+    losses = torch.maximum((values - returns) ** 2, (clipped_values - returns) ** 2) / 2
+    return losses.sum() / max(1, total_tokens)
+
+
+def _kl_penalties(models: Models, rows: list[Row], cfg: Config) -> list[Tensor]:
+    """Return what the KL takes from each token's reward. GRPO adds it to the loss instead."""
+    if models.reference is None:
+        return [torch.zeros(())] * len(rows)
+    penalties = []
+    for row, reference_logprobs in zip(rows, score_rows(models.reference, rows, cfg), strict=True):
+        gaps = _tensor(row["sampler_logprobs"]) - _tensor(reference_logprobs)
+        penalties.append(cfg.kl_coef * gaps)
+    return penalties
+
+
+def _tensor(numbers: Sequence[float]) -> Tensor:
+    """Turn one field of a row into a (1, T) tensor. numpy reads a list far faster than torch."""
+    return torch.from_numpy(np.array([numbers], dtype=np.float32))

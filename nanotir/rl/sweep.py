@@ -1,0 +1,188 @@
+"""Sample every problem k times and make a file of the results, in a way that resumes.
+
+That is how a teacher's trajectories are collected, and how problems are filtered. GRPO compares
+episodes of one problem, so a problem that is always or never solved teaches next to nothing.
+
+Until it is finished, a sweep keeps its work in a progress file, OUT.partial. The first line holds
+the settings, and each further line holds one chunk of problems:
+
+    {"model": ..., "inputs": a hash of what was asked, "files": a hash of each tool or reward file}
+    {"done": how many problems are finished so far, "rows": the rows of this chunk}
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NoReturn
+
+from nanotir import migration
+from nanotir.console import report_selection, tally
+from nanotir.data import Problem, is_worth_training_on
+from nanotir.files import Digest, append_json_line, read_json_lines, write_json_lines
+from nanotir.ranks import RANK, RANKS, gather
+from nanotir.recipes import Config
+from nanotir.rl.evaluation import sample_k_each
+from nanotir.rl.grading import Group
+from nanotir.rollout import Agent
+from nanotir.user_code import fingerprints
+from nanotir.validation import changed_settings
+
+Row = dict[str, Any]
+
+_BATCHES_PER_CHUNK = 4  # Each rank samples about this many full batches between two saves.
+
+# A resumed sweep must have the same values of these. The others are for training, or for speed.
+_SHAPING_SETTINGS = (
+    "model dtype seed temperature tool tools call_format system_prompt no_tool_prompt "
+    "plain_dialogue reply_start max_response_tokens max_calls budget_notice tool_timeout "
+    "max_tool_output reward_function"
+).split()
+
+
+def sweep(
+    command: str,  # "collect" or "filter"
+    agent: Agent,
+    problems: list[Problem],
+    source_digest: str,  # of the raw rows that the problems come from
+    k: int,
+    cfg: Config,
+    out: Path,
+    to_rows: Callable[[Group], list[Row]],
+) -> list[Row]:
+    """Sample each problem k times, and return the rows that `to_rows` makes of each group.
+
+    The progress file stays until the caller ends the sweep with `write_rows`.
+    """
+    prompt = agent.chat.prompt("")
+    inputs = str(Digest([command, k, prompt, source_digest]))
+    progress = Progress(out, cfg, inputs, migration.sweep_inputs(command, k, prompt, problems))
+
+    already_done = progress.entries[-1]["done"] if progress.entries else 0
+    if already_done:
+        print(f"Resuming after problem {already_done}")
+    problems_per_rank = max(1, _BATCHES_PER_CHUNK * cfg.sampler_batch // k)
+    chunk_size = problems_per_rank * RANKS
+    for start in range(already_done, len(problems), chunk_size):
+        chunk_problems = problems[start : start + chunk_size]
+        groups = sample_k_each(
+            agent,
+            chunk_problems,
+            k,
+            cfg,
+            skipped=start,
+            seed=f"{cfg.seed} sweep",
+            temperature=cfg.temperature,
+            progress=f"from problem {start} of {len(problems)}",
+        )
+        rows = [row for group in groups for row in to_rows(group)]
+        progress.append({"done": start + len(chunk_problems), "rows": rows})
+    return [row for chunk in progress.entries for row in chunk["rows"]]
+
+
+def write_rows(out: Path, rows: Iterable[Row], keep_progress: bool = False) -> None:
+    """Write the finished file, and remove the progress file if there is one."""
+    _write_on_first_rank(out, rows)
+    if RANK == 0 and not keep_progress:
+        _progress_file(out).unlink(missing_ok=True)
+    print(f"Saved in {out}")
+
+
+def _progress_file(out: Path) -> Path:
+    return out.with_name(out.name + ".partial")
+
+
+class Progress:
+    """The progress file of `out`, ready for appending. `entries` are its lines after the first.
+
+    A file that was begun with other settings, `inputs` or tools is refused. So is one begun with
+    another reward function, if the file `holds_grades`. `former_inputs` is the hash that an older
+    release would have made of the same inputs.
+    """
+
+    def __init__(
+        self, out: Path, cfg: Config, inputs: str, former_inputs: str, holds_grades: bool = True
+    ) -> None:
+        self.file = _progress_file(out)
+        saved = read_json_lines(self.file)
+        self.entries: list[Row] = saved[1:]
+
+        self._header = {name: getattr(cfg, name) for name in _SHAPING_SETTINGS}
+        self._header["files"] = fingerprints(cfg.tools, cfg.reward_function)
+        self._header["inputs"] = inputs
+        self._header["format_version"] = migration.FORMAT_VERSION
+        if self.entries:  # With no work in it, the file binds nobody.
+            self._check_settings(saved[0], cfg, holds_grades)
+            if migration.is_old(saved[0]):
+                what = f"the inputs of {self.file}"
+                migration.check_digest(what, saved[0].get("inputs"), former_inputs, cfg)
+            elif saved[0].get("inputs") != inputs:
+                self.refuse("the command, the problems, the examples or --k differ")
+
+        # A kill may have left the last line cut short, or whole but for its newline. The next entry
+        # would be glued to that line, so the file is written afresh first.
+        _write_on_first_rank(self.file, [self._header, *self.entries])
+
+    def append(self, entry: Row) -> None:
+        """Save one more piece of finished work."""
+        self.entries.append(entry)
+        if RANK == 0:
+            append_json_line(self.file, entry)
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Raise the error that says why this file cannot be resumed."""
+        raise ValueError(f"cannot resume {self.file}: {reason}. Undo that, or delete the file.")
+
+    def _check_settings(self, saved: Row, cfg: Config, holds_grades: bool) -> None:
+        ignored = set(asdict(cfg)) - set(_SHAPING_SETTINGS)
+        if not holds_grades:
+            ignored.add("reward_function")
+        if changed := changed_settings(saved, cfg, ignore=ignored):
+            self.refuse("; ".join(changed))
+
+        saved_files = saved.get("files", {})  # Older progress files have none.
+        for entry, content in self._header["files"].items():
+            if cfg.accept_edits or saved_files.get(entry, content) == content:
+                continue
+            if holds_grades or entry in cfg.tools:
+                self.refuse(f"the file of {entry} has changed, and --accept-edits is not set")
+            print(f"The file of {entry} has changed. It grades the saved episodes too.")
+
+
+def _write_on_first_rank(file: Path, rows: Iterable[Row]) -> None:
+    """Replace `file` with these rows, while the other ranks wait."""
+    gather(None)  # Wait until every rank has read what was there.
+    if RANK == 0:
+        write_json_lines(file, rows)
+    gather(None)  # Wait until the new file is whole.
+
+
+def filter_problems(
+    agent: Agent, problems: list[Problem], source_digest: str, k: int, cfg: Config, out: Path
+) -> None:
+    """Write the problems that the agent solves sometimes, each with its difficulty."""
+    kept = []
+    dropped: Counter[str] = Counter()
+    for row in sweep("filter", agent, problems, source_digest, k, cfg, out, _rated):
+        if is_worth_training_on(row["accuracy"]):
+            kept.append(row)
+        elif row["accuracy"] == 0:
+            dropped["never solved"] += 1
+        else:
+            dropped["always solved"] += 1
+    report_selection(f"Problems, after {k} samples of each", len(kept), dropped)
+    print(f"Kept by difficulty: {tally(kept, 'difficulty')}; by domain: {tally(kept, 'domain')}")
+    write_rows(out, kept)
+
+
+def _rated(group: Group) -> list[Row]:
+    """Return one row: the group's problem, with its accuracy and its difficulty."""
+    accuracy = fmean(group.correct)
+    if accuracy >= 0.75:
+        difficulty = "easy"
+    elif accuracy <= 0.25:
+        difficulty = "hard"
+    else:
+        difficulty = "medium"
+    return [asdict(group.problem) | {"accuracy": accuracy, "difficulty": difficulty}]

@@ -1,0 +1,115 @@
+"""What `train.py --dry-run` shows, in place of training."""
+
+import random
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from transformers import AutoConfig
+
+from nanotir.chat import Chat
+from nanotir.data import Problem
+from nanotir.graders import is_readable
+from nanotir.packing import Row
+from nanotir.ranks import own_cores
+from nanotir.recipes import Config
+from nanotir.run.agent import choose_sampler, episode_tokens
+from nanotir.run.memory import (
+    Workload,
+    planned_dtype,
+    print_memory_plans,
+    print_verdict,
+    without_weights,
+)
+from nanotir.sampler.vllm_setup import why_not_vllm
+from nanotir.sandbox import Sandbox
+
+_SAMPLE = 200  # the most problems of a set whose answers are checked, or whose prompts are measured
+_GOLDS_SHOWN = 3
+_LIBRARIES = ["numpy", "scipy", "sympy", "mpmath", "networkx", "pandas", "matplotlib", "sklearn"]
+_IMPORT_SECONDS = 60
+
+
+def dry_run(
+    cfg: Config,
+    chat: Chat,
+    problems: list[Problem],
+    held_out: list[Problem],
+    examples: Sequence[Row],
+    episodes: dict[str, int],  # how many the run samples, by their purpose
+) -> None:
+    """Print one prompt, checks of the gold answers and the sandbox, the cost, and the memory."""
+    # These two also refuse what the real run would refuse.
+    longest_episode = episode_tokens(cfg, chat, held_out)
+    sampler_here = choose_sampler(cfg)
+    gpu_would_use_vllm = cfg.sampler == "auto" and why_not_vllm(cfg.model) is None
+
+    prompt = chat.decode(chat.prompt(problems[0].question))
+    print(f"\nOne prompt:\n\n{prompt}\n")
+    _check_gold("RL", problems)
+    _check_gold("held-out", held_out)
+    _check_imports(_LIBRARIES)
+
+    example_lengths = [len(example["tokens"]) for example in examples]
+    _print_cost(cfg, episodes, example_lengths)
+
+    workload = Workload(  # on a GPU, even where there is none
+        model=without_weights(AutoConfig.from_pretrained(cfg.model).get_text_config()),
+        dtype=planned_dtype(cfg.dtype),
+        sampler="vllm" if gpu_would_use_vllm else sampler_here,
+        longest_prompt=longest_episode - cfg.max_response_tokens,
+        mean_prompt=round(fmean(len(chat.prompt(one.question)) for one in _sample(problems))),
+        example_lengths=example_lengths,
+    )
+    print_memory_plans(workload, cfg)
+    print_verdict(workload, cfg)
+    print("\nNothing was trained or written.")
+
+
+def _sample(items: list[Any]) -> list[Any]:
+    """Return a few of the items, in their order. They are the same each time."""
+    chosen = random.Random(0).sample(range(len(items)), min(len(items), _SAMPLE))
+    return [items[index] for index in sorted(chosen)]
+
+
+def _check_gold(name: str, problems: list[Problem]) -> None:
+    """Print how many gold answers the grader can read, and the first that it cannot."""
+    answers = [problem.answer for problem in problems if problem.tests is None]
+    if not answers:
+        return
+    sample = _sample(answers)
+    unreadable = [gold for gold in sample if not is_readable(gold)]
+    readable_count = len(sample) - len(unreadable)
+    print(f"Gold {name} answers that the grader can read: {readable_count} of {len(sample)}")
+    for gold in unreadable[:_GOLDS_SHOWN]:
+        print(f"    unreadable: {gold!r:.80}")
+
+
+def _check_imports(libraries: list[str]) -> None:
+    """Import each library in the sandbox, and print which of them a model's code can use."""
+    with Sandbox(own_cores(), _IMPORT_SECONDS) as sandbox:
+        # The name goes by stdin: in the code, it would start a server that loads much more.
+        calls = {name: sandbox.submit("__import__(input())", stdin=name) for name in libraries}
+        working = [name for name, call in calls.items() if call.result().ok]
+    missing = [name for name in libraries if name not in working]
+    print("Code in the sandbox can import:", ", ".join(["the standard library", *working]))
+    if missing:
+        print("It cannot import:", ", ".join(missing))
+
+
+def _print_cost(cfg: Config, episodes: dict[str, int], example_lengths: Sequence[int]) -> None:
+    """Print the episodes that each stage samples, and the most tokens that they can take."""
+    if cfg.group_accuracy:
+        episodes["refills for --group-accuracy, up to about"] = cfg.max_refills * episodes["RL"]
+    episodes["= in all"] = sum(episodes.values())
+    print("\n" + "To sample".ljust(44) + "episodes".rjust(14) + "tokens, at most".rjust(20))
+    for stage, count in episodes.items():
+        if count:
+            print(f"{stage:44}{count:14,}{count * cfg.max_response_tokens:20,}")
+
+    if example_lengths:
+        seen = cfg.sft_epochs * len(example_lengths)
+        if cfg.sft_max_steps is not None:
+            seen = min(seen, cfg.sft_max_steps * cfg.sft_batch)
+        tokens = round(seen * fmean(example_lengths))
+        print(f"SFT trains on about {seen:,} trajectories, or {tokens:,} tokens.")

@@ -1,0 +1,329 @@
+"""The run folder.
+
+    config.json     every setting, package versions, the format version
+    metrics.jsonl   a line for each RL step
+    eval.json       held-out scores of each stage
+    evals.jsonl     held-out scores along the way
+    held_out.jsonl  the problems that --hold-out has kept out of training
+    filtered.jsonl  the problems that --filter-k has kept
+    episodes/       sampled episodes, as JSON Lines
+    report.html     all that as a page, by report.py
+
+Every rank reads the folder, and only rank 0 writes to it.
+"""
+
+import fcntl
+import math
+import os
+import platform
+import shutil
+import time
+import uuid
+from collections.abc import Iterable
+from dataclasses import asdict
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from nanotir import migration
+from nanotir.data import load_problems, load_trajectories
+from nanotir.files import (
+    Digest,
+    append_json_line,
+    read_json_lines,
+    read_json_object,
+    write_json_lines,
+    write_json_object,
+)
+from nanotir.ranks import RANK, gather
+from nanotir.recipes import Config
+from nanotir.run.progress import Progress
+from nanotir.user_code import fingerprints
+from nanotir.validation import changed_settings, flag_name
+
+_PACKAGES = ("torch", "transformers", "accelerate", "math-verify")
+
+
+class RunLog:
+    """Reads and writes the run folder `out`, or a new one under runs/ that is called after `name`.
+
+    `out` must be empty, or hold a run of the same `script`, which is then resumed. Nothing is
+    written until `start`.
+    """
+
+    def __init__(self, out: str | None, name: str, script: str | None = None) -> None:
+        folder = Path(out).expanduser() if out else _new_folder_name(name)
+        self.folder = gather(folder)[0]  # a new name holds the time, so all ranks take rank 0's
+        self._new_name = None if out else name  # until `start` has claimed a folder of that name
+        self._script = script
+        self.saved = read_json_object(self.folder / "config.json") if out else {}  # if resuming
+        self.progress = Progress(is_resumed=bool(self.saved))
+        self.digests: dict[str, str] = {}  # of the raw rows of each file setting that was loaded
+        self._code: dict[str, str] = {}  # a hash of each file of the user's functions
+        self._trackers: list[Any] = []
+        self._lock: int | None = None
+
+        if self.saved.get("format_version", 0) > migration.FORMAT_VERSION:
+            raise ValueError(f"a newer nanotir wrote {self.folder}. Upgrade, or pass a new --out.")
+        if script and self.saved.get("script") == script:
+            self._take_lock()
+        elif out and _is_in_use(self.folder):
+            raise FileExistsError(
+                f"{self.folder} is in use, and a run is never overwritten. Pass a new --out."
+            )
+
+    def load(self, setting: str, cfg: Config) -> dict[str, list[Any]]:
+        """Read the sources that "problems", "eval_problems" or "trajectories" names."""
+        load: Any = load_trajectories if setting == "trajectories" else load_problems
+        sources = getattr(cfg, setting) or ()
+        digest = Digest()
+        loaded = {}
+        for source in [sources] if isinstance(sources, str) else dict.fromkeys(sources):
+            loaded[source] = load(source, cfg.columns, skip_bad_rows=True, on_row=digest.add)
+        self.digests[setting] = str(digest)
+
+        if self.saved and migration.is_old(self.saved):
+            former = migration.data_digest(self.saved["script"], setting, all_rows(loaded))
+            what = f"the rows of {flag_name(setting)}"
+            migration.check_digest(what, self.saved["data"][setting], former, cfg)
+            self.saved["data"][setting] = str(digest)
+        return loaded
+
+    def check(self, cfg: Config) -> None:
+        """Refuse to resume with other settings, other code, or other data than was loaded."""
+        for tracker in cfg.trackers:
+            if find_spec(tracker) is None:
+                raise ValueError(f"--trackers {tracker} needs its package: pip install {tracker}")
+        self._code = fingerprints(cfg.tools, cfg.reward_function)
+        if not self.saved:
+            return
+
+        # A file counts by its rows and not by its path, so it may move but not change.
+        changed = changed_settings(self.saved, cfg, ignore=self.digests)
+        for setting, new_digest in self.digests.items():
+            if new_digest != self.saved["data"][setting]:
+                changed.append(f"{flag_name(setting)} held other rows")
+        if changed:
+            raise ValueError(
+                f"cannot resume {self.folder}: {'; '.join(changed)}. "
+                "Use the run's own settings (see its config.json), or pass a new --out."
+            )
+        for entry, old_hash in self.saved.get("code", {}).items():
+            if self._code.get(entry) != old_hash and not cfg.accept_edits:
+                raise ValueError(
+                    f"cannot resume {self.folder}: the code of {entry} has changed. Undo that, or "
+                    "pass --accept-edits to go on with the new code, or pass a new --out."
+                )
+        self.read_eval()  # if one of these is damaged, that should show before any work
+        _read_steps(self.folder / "evals.jsonl")
+        if self._is_extended(cfg) and not any(self.folder.glob("checkpoint/[0-9]*")):
+            raise ValueError(
+                f"{self.folder} has lost its checkpoint, so it cannot go on. Start a new run from "
+                f"it: --model {self.folder / 'model'} --trajectories None, with a new --out."
+            )
+
+    def check_rewind(self, step: int) -> None:
+        """Refuse to go back to this RL step, if the log shows that a later one had been saved."""
+        steps = _read_steps(self.folder / "metrics.jsonl")
+        if not steps:
+            return
+        most_unsaved = min(self.saved["save_every"], self.saved["keep_every"] or math.inf)
+        if steps[-1]["step"] > step + most_unsaved:
+            raise ValueError(
+                f"{self.folder} has reached RL step {steps[-1]['step']}, but the checkpoint of "
+                "that is gone, and going on would overwrite those steps. Put checkpoint/ back, or "
+                "start a new run, with a new --out, from a model that this one has kept."
+            )
+
+    def has_finished_rl(self, cfg: Config) -> bool:
+        """Say whether the folder holds the model of the last step that `cfg` asks for."""
+        return (self.folder / "model").exists() and not self._is_extended(cfg)
+
+    def start(self, cfg: Config) -> None:
+        """Create the folder, or take it up again, and record the settings."""
+        gather(None)  # wait until every rank has checked the folder as it was
+        if self._new_name is not None:
+            claimed = _claim(self.folder, self._new_name) if RANK == 0 else None
+            self.folder = gather(claimed)[0] or self.folder
+            self._new_name = None
+        if RANK == 0:
+            (self.folder / "episodes").mkdir(parents=True, exist_ok=True)
+            self._take_lock()
+            if self._is_extended(cfg):
+                self._keep_old_end(self.saved["steps"])
+            run_id = self.saved.get("id", uuid.uuid4().hex)
+            config = {
+                "format_version": migration.FORMAT_VERSION,
+                "versions": _versions(),
+                "data": self.digests,
+                "code": self._code,
+                "script": self._script,
+                "id": run_id,
+                **asdict(cfg),
+            }
+            write_json_object(self.folder / "config.json", config)
+            if cfg.trackers:
+                self._trackers = _start_trackers(cfg, self.folder, str(run_id))
+        gather(None)  # wait until the folder is ready
+
+    def expect_edit(self, entry: str) -> None:
+        """Let the run resume although the code of this "FILE.py:NAME" will have changed."""
+        if RANK == 0:
+            config = read_json_object(self.folder / "config.json")
+            del config["code"][entry]
+            write_json_object(self.folder / "config.json", config)
+
+    def rewind(self, step: int) -> None:
+        """Forget the lines after `step`: a killed run does those steps again."""
+        for file in (self.folder / "metrics.jsonl", self.folder / "evals.jsonl"):
+            if RANK == 0 and file.exists():
+                kept = [line for line in read_json_lines(file) if line["step"] <= step]
+                write_json_lines(file, kept)
+
+    def write_step(self, metrics: dict[str, Any], seconds_left: float | None, cfg: Config) -> None:
+        """Save and print the metrics of an RL step."""
+        self._append("metrics.jsonl", metrics, tracker_section="rl")
+        if RANK == 0:
+            self.progress.show_step(metrics, seconds_left)
+            steps = read_json_lines(self.folder / "metrics.jsonl")
+            self.progress.show_new_findings(steps, asdict(cfg))
+
+    def write_step_eval(self, step: int, scores: dict[str, Any]) -> None:
+        """Save the held-out scores after an RL step."""
+        self._append("evals.jsonl", {"step": step, **scores}, tracker_section="eval")
+
+    def read_eval(self) -> dict[str, Any]:
+        """Return the held-out scores of the stages that are done."""
+        return read_json_object(self.folder / "eval.json")
+
+    def write_eval(self, scores: dict[str, Any]) -> None:
+        """Replace the held-out scores of all stages."""
+        if RANK == 0:
+            write_json_object(self.folder / "eval.json", scores)
+
+    def read_episodes(self, name: str) -> list[dict[str, Any]]:
+        """Return the records that were saved under `name`, if any."""
+        return read_json_lines(self.folder / "episodes" / f"{name}.jsonl")
+
+    def write_episodes(self, name: str, records: Iterable[dict[str, Any]]) -> None:
+        """Save records, as `episode_record` makes them, under `name`."""
+        if RANK == 0:
+            write_json_lines(self.folder / "episodes" / f"{name}.jsonl", records)
+
+    def __enter__(self) -> "RunLog":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for tracker in self._trackers:
+            tracker.finish()
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def _is_extended(self, cfg: Config) -> bool:
+        """Say whether the folder holds a finished run, and `cfg` asks for more steps."""
+        has_more_steps = cfg.steps > self.saved.get("steps", cfg.steps)
+        return has_more_steps and ((self.folder / "model").exists() or "rl" in self.read_eval())
+
+    def _keep_old_end(self, step: int) -> None:
+        """File the final scores, episodes and model of an extended run under their `step`."""
+        # A kill may come between any two of these moves, so each can be done again.
+        episodes = self.folder / "episodes" / "eval-rl.jsonl"
+        if episodes.exists():
+            episodes.replace(episodes.with_name(f"eval-step-{step:04d}.jsonl"))
+
+        scores = self.read_eval()
+        if "rl" in scores:
+            final_scores = scores.pop("rl")
+            evals = read_json_lines(self.folder / "evals.jsonl")
+            if not any(line["step"] == step for line in evals):
+                evals.append({"step": step, **final_scores})
+                write_json_lines(self.folder / "evals.jsonl", evals)
+            self.write_eval(scores)
+
+        model, kept_model = self.folder / "model", self.folder / f"step-{step}"
+        if model.exists():
+            shutil.rmtree(kept_model, ignore_errors=True)  # --keep-every saved the same weights
+            model.rename(kept_model)
+
+    def _take_lock(self) -> None:
+        """Keep other runs out of the folder, until `__exit__` or the end of this process."""
+        if RANK > 0 or self._lock is not None:
+            return
+        self._lock = os.open(self.folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(f"a run is going on in {self.folder}. Stop it first.") from None
+        except OSError:
+            pass  # some network file systems have no locks
+
+    def _append(self, name: str, line: dict[str, Any], tracker_section: str) -> None:
+        """Add a line to the file `name`, and send its floats to the trackers."""
+        if RANK == 0:
+            append_json_line(self.folder / name, line)
+        numbers = {}
+        for metric, value in line.items():
+            if isinstance(value, float):
+                numbers[f"{tracker_section}/{metric}"] = value
+        for tracker in self._trackers:
+            tracker.log(numbers, step=line["step"])
+
+
+def all_rows(rows_by_source: dict[str, list[Any]]) -> list[Any]:
+    return [row for rows in rows_by_source.values() for row in rows]
+
+
+def _new_folder_name(name: str) -> Path:
+    """Return runs/NAME-DATE-TIME. If that is taken, wait for the next second."""
+    while True:
+        folder = Path("runs", time.strftime(f"{name}-%Y%m%d-%H%M%S"))
+        if not folder.exists():
+            return folder
+        time.sleep(0.2)
+
+
+def _claim(folder: Path, name: str) -> Path:
+    """Create the new `folder`. If another run has got there first, create a later one."""
+    while True:
+        try:
+            folder.mkdir(parents=True)
+            return folder
+        except FileExistsError:
+            folder = _new_folder_name(name)
+
+
+def _is_in_use(folder: Path) -> bool:
+    """Say whether anything is at `folder`, besides the half-written files that a kill leaves."""
+    if folder.is_file():
+        return True
+    return any(entry.suffix != ".partial" for entry in folder.glob("*"))
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        versions[package] = version(package)
+    return versions
+
+
+def _start_trackers(cfg: Config, folder: Path, run_id: str) -> list[Any]:
+    from accelerate import Accelerator  # slow to import, and most runs have no tracker
+
+    wandb_options = {
+        "name": folder.name,
+        "id": run_id,  # a resumed run has the same id, so its curves go on
+        "resume": "allow",
+        "dir": folder,
+        "config": asdict(cfg),
+    }
+    accelerator = Accelerator(log_with=list(cfg.trackers), project_dir=str(folder))
+    accelerator.init_trackers("nanotir", init_kwargs={"wandb": wandb_options})
+    return accelerator.trackers
+
+
+def _read_steps(file: Path) -> list[dict[str, Any]]:
+    lines = read_json_lines(file)
+    if not all(isinstance(line, dict) and "step" in line for line in lines):
+        raise ValueError(f'{file} is damaged: a line has no "step". Delete that line.')
+    return lines

@@ -1,0 +1,323 @@
+"""A whole run of train.py or sft.py: check the input, load the model, and show the results."""
+
+import shlex
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanotir import migration
+from nanotir.chat import Chat
+from nanotir.console import printable, results_table
+from nanotir.data import Problem, Trajectory, load_problems
+from nanotir.errors import FORESEEN, InputError, checking_input
+from nanotir.files import write_json_lines
+from nanotir.flags import given_settings
+from nanotir.model_checks import check_model
+from nanotir.packing import Row
+from nanotir.policy import Policy
+from nanotir.ranks import (
+    RANK,
+    RANKS,
+    best_device,
+    check_gpu,
+    compute_dtype,
+    gather,
+    joined,
+    stoppable,
+)
+from nanotir.recipes import Config
+from nanotir.reporting.page import write_report
+from nanotir.rl.grading import RewardOutage
+from nanotir.rl.models import load_policy
+from nanotir.rl.sweep import filter_problems
+from nanotir.run.agent import load_agent, load_chat, load_toolbox
+from nanotir.run.checkpoint import read_progress
+from nanotir.run.dry_run import dry_run
+from nanotir.run.folder import RunLog, all_rows
+from nanotir.run.held_out import (
+    question_keys,
+    read_stored_problems,
+    split_problems,
+    without_stand_ins,
+)
+from nanotir.run.progress import evaluation_size, evaluations_from
+from nanotir.run.saved_model import save_model, warn_of_other_format
+from nanotir.run.steps import evaluate_policy
+
+# These two are sft.py's `make_examples` and `sft`.
+_MakeExamples = Callable[[list[Trajectory], Chat, Collection[str], Config], list[Row]]
+_Sft = Callable[[Policy, list[Row], Config, Path], None]
+
+
+class Pipeline:
+    """What the stages of train.py work with. `open_pipeline` makes one."""
+
+    def __init__(self, cfg: Config, log: RunLog, make_examples: _MakeExamples) -> None:
+        """Read and check all the data. No weights are loaded yet, and nothing is written."""
+        self.log = log
+        self.cfg = cfg
+        problems = all_rows(log.load("problems", cfg))
+        self.eval_sets: dict[str, list[Problem]] = log.load("eval_problems", cfg)
+        trajectories = all_rows(log.load("trajectories", cfg))
+        log.check(cfg)
+        self._has_begun_rl = _check_progress(log, cfg)
+
+        check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens)
+        self._chat = chat = load_chat(cfg)
+        warn_of_other_format(cfg)
+        held_out = all_rows(self.eval_sets)
+        self._problems, self._own_part = split_problems(problems, held_out, chat, cfg, log.folder)
+        if self._own_part:
+            self.eval_sets[f"the held-out part of {cfg.problems}"] = self._own_part
+        self.sft_examples = []
+        if trajectories:
+            held_out_keys = question_keys(held_out + self._own_part)
+            self.sft_examples = make_examples(trajectories, chat, held_out_keys, cfg)
+
+    def evaluate(self, stage: str) -> None:
+        """Score the policy on the held-out problems, unless this stage has its scores already."""
+        if not self.eval_sets or stage in self.scores:
+            return
+        if self.policy.stored_in != self._model_of(stage):
+            print(f"warning: the scores of {stage} are gone from eval.json, and stay out of it.")
+            return
+        cfg = _for_base_model(self.cfg) if stage == "base" else self.cfg
+        self.scores[stage] = evaluate_policy(
+            self.policy, self.agent, self.eval_sets, stage, self.log, cfg
+        )
+        self.log.write_eval(self.scores)
+
+    def is_done(self, stage: str) -> bool:
+        """Say whether "sft" or "rl" is finished, so that a resumed run skips it."""
+        if stage == "sft" and self._has_begun_rl:  # even if sft/ has been deleted since
+            return True
+        return Path(self._model_of(stage)).exists()
+
+    def save(self, stage: str) -> None:
+        """Write the policy as a plain Hugging Face model. That marks "sft" or "rl" as done."""
+        save_model(self.policy, Path(self._model_of(stage)), self._chat, self.cfg)
+
+    def rl_problems(self) -> list[Problem]:
+        """Return the problems for RL. With --filter-k, those that the policy sometimes solves."""
+        cfg, file = self.cfg, self.log.folder / "filtered.jsonl"
+        if not cfg.filter_k:
+            return self._problems
+        with checking_input():
+            if not file.exists():
+                self.agent.sampler.load_weights(self.policy.weights())
+                digest = self.log.digests["problems"]
+                filter_problems(self.agent, self._problems, digest, cfg.filter_k, cfg, file)
+                self.agent.sampler.sleep()
+            return read_stored_problems(file)
+
+    def _model_of(self, stage: str) -> str:
+        """Return where the weights are that this stage ends with."""
+        if stage == "base":
+            return self.cfg.model
+        return str(self.log.folder / ("model" if stage == "rl" else "sft"))
+
+    def _newest_model(self) -> str:
+        for stage in ("rl", "sft"):
+            if Path(self._model_of(stage)).exists():
+                return self._model_of(stage)
+        return self.cfg.model
+
+    def _dry_run(self) -> None:
+        cfg, sets = self.cfg, self.eval_sets
+        later_evaluations = evaluations_from(1, cfg) + bool(self.sft_examples)
+        evaluation = evaluation_size(sets, _for_base_model(cfg))
+        episodes = {
+            "evaluation": evaluation + later_evaluations * evaluation_size(sets, cfg),
+            "--filter-k": (cfg.filter_k or 0) * len(self._problems),
+            "RL": cfg.steps * cfg.problems_per_step * cfg.group_size,
+        }
+        dry_run(cfg, self._chat, self._problems, all_rows(sets), self.sft_examples, episodes)
+
+    def _start(self) -> None:
+        """Load the sampler and the policy, and create the run folder or take it up again."""
+        cfg, log = self.cfg, self.log
+        self.agent = load_agent(cfg, self._chat, all_rows(self.eval_sets))
+        self.agent.sampler.sleep()
+        log.start(cfg)
+        if self._own_part and RANK == 0:
+            write_json_lines(log.folder / "held_out.jsonl", map(asdict, self._own_part))
+        self.policy = load_policy(self._newest_model(), cfg)
+        self.scores: dict[str, Any] = log.read_eval()
+
+        threads, dtype = torch.get_num_threads(), compute_dtype(cfg.dtype)
+        hardware = f"{RANKS} x {best_device()}, {threads} threads, {dtype}"
+        print(f"Training {cfg.model} ({hardware}) into {log.folder}")
+
+    def _show_results(self) -> None:
+        if self.eval_sets:
+            print(f"\nScores on {', '.join(self.eval_sets)}:\n{results_table(self.scores)}")
+            _note_short_base(self.scores)
+            _show_solved(self.log.read_episodes("eval-rl"))
+        print(f"\nThe trained model is in {self.log.folder / 'model'}")
+        print(f"Curves and episodes: {write_report([self.log.folder])}")
+
+
+def _for_base_model(cfg: Config) -> Config:
+    """Apply --base-eval-limit."""
+    limits = [limit for limit in (cfg.base_eval_limit, cfg.eval_limit) if limit is not None]
+    return replace(cfg, eval_limit=min(limits, default=None))
+
+
+def _check_progress(log: RunLog, cfg: Config) -> bool:
+    """Refuse a folder that lacks what its run needs to go on. Say whether RL has begun in it."""
+    if log.has_finished_rl(cfg):
+        return True
+    progress = read_progress(log.folder)
+    has_begun_rl = progress.get("stage") == "rl"
+    log.check_rewind(progress["step"] if has_begun_rl else 0)
+    if not has_begun_rl:
+        return False
+
+    needed = {}
+    if cfg.kl_coef and cfg.trajectories:
+        needed["sft"] = "the reference model of --kl-coef"
+    if cfg.lora_rank and cfg.trajectories:
+        needed["sft"] = "the model that the adapter of --lora-rank adds to"
+    if cfg.filter_k:
+        needed["filtered.jsonl"] = "the list of problems that RL is working through"
+    for name, role in needed.items():
+        if not (log.folder / name).exists():
+            raise ValueError(
+                f"cannot resume {log.folder}: {log.folder / name} is gone, and it is {role}. "
+                "Put it back, or pass a new --out."
+            )
+    return True
+
+
+@contextmanager
+def open_pipeline(
+    cfg: Config, make_examples: _MakeExamples, argv: Sequence[str]
+) -> Iterator[Pipeline]:
+    """Set a run up, let the block do its stages, and then show the results."""
+    with _open_log(cfg, cfg.recipe, "train", argv) as (log, cfg):
+        with checking_input():  # all that can be wrong with the input shows here, before any work
+            pipeline = Pipeline(cfg, log, make_examples)
+            if cfg.dry_run:
+                pipeline._dry_run()
+            else:
+                pipeline._start()
+        if cfg.dry_run:
+            yield pipeline
+            return
+
+        try:
+            with pipeline.agent.sandbox, _working(log, cfg, argv):
+                yield pipeline
+            if RANK == 0:
+                with checking_input():
+                    pipeline._show_results()
+        except BaseException:
+            if RANKS == 1:  # with more, closing would wait for ranks that may have failed
+                pipeline.agent.sampler.close()
+            raise
+        gather(None)  # closing vLLM takes the process group down, so wait for rank 0's report
+        pipeline.agent.sampler.close()
+
+
+def _note_short_base(scores: dict[str, Any]) -> None:
+    """Say so, if the base model was scored on fewer problems than a later stage."""
+    most = max(stage_scores["problems"] for stage_scores in scores.values())
+    if "base" in scores and scores["base"]["problems"] < most:
+        print(
+            f"The base model was scored on only {scores['base']['problems']} of the {most} "
+            "problems. To score it on all, start a run with --base-eval-limit None."
+        )
+
+
+def _show_solved(episodes: list[dict[str, Any]]) -> None:
+    """Print one solved episode, and prefer one in which the tool worked."""
+    solved = [episode for episode in episodes if episode["correct"]]
+    if not solved:
+        print("\nNo held-out episode was solved.")
+        return
+    best = max(solved, key=lambda episode: any(call["ok"] for call in episode["calls"]))
+    print(printable(f"\nOne solved episode:\n\n{best['question']}\n\n{best['response']}"))
+
+
+def sft_alone(make_examples: _MakeExamples, sft: _Sft, cfg: Config, argv: Sequence[str]) -> None:
+    """Run only the SFT stage, for the command `sft.py`. The model goes into the folder's sft/."""
+    if cfg.trajectories is None:
+        raise InputError("sft.py has nothing to train on. Pass --trajectories FILE.")
+    if given_settings(argv) & {"lr", "steps"}:
+        raise InputError("--lr and --steps belong to RL. Use --sft-lr and --sft-max-steps.")
+
+    with _open_log(cfg, "sft", "sft", argv) as (log, cfg):
+        with checking_input():
+            trajectories = all_rows(log.load("trajectories", cfg))
+            held_out = all_rows(log.load("eval_problems", cfg))
+            log.check(cfg)
+            check_gpu()
+            check_model(cfg.model)
+            chat = Chat(cfg.model, tools=load_toolbox(cfg).schemas, **cfg.prompting())
+            if cfg.hold_out:  # as train.py would, so that it can go on from this model
+                problems = load_problems(cfg.problems, cfg.columns, skip_bad_rows=True)
+                held_out += split_problems(problems, held_out, chat, cfg, log.folder)[1]
+            examples = make_examples(trajectories, chat, question_keys(held_out), cfg)
+            if (log.folder / "sft").exists():
+                print(f"SFT is finished already, in {log.folder / 'sft'}")
+                return
+            read_progress(log.folder)  # a damaged checkpoint shows here
+            if cfg.dry_run:
+                print("The data and settings are in order. train.py --dry-run shows more.")
+                return
+            policy = load_policy(cfg.model, cfg)
+            log.start(cfg)
+
+        with _working(log, cfg, argv):
+            sft(policy, examples, cfg, log.folder)
+            save_model(policy, log.folder / "sft", chat, cfg)
+        print(f"Saved in {log.folder / 'sft'}")
+
+
+@contextmanager
+def _open_log(
+    cfg: Config, name: str, script: str, argv: Sequence[str]
+) -> Iterator[tuple[RunLog, Config]]:
+    """Join the other ranks, and hold the run folder. Also yield the settings to go on with."""
+    with joined(cfg.collective_timeout, cfg.deterministic):
+        with checking_input():
+            if cfg.lora_rank and RANKS > 1:
+                raise ValueError("--lora-rank needs one process. Pass --num_processes 1.")
+            log = RunLog(cfg.out, name, script=script)
+        with log:
+            yield log, without_stand_ins(migration.as_begun(log.saved, cfg, given_settings(argv)))
+
+
+@contextmanager
+def _working(log: RunLog, cfg: Config, argv: Sequence[str]) -> Iterator[None]:
+    """Run stages. If a signal or a foreseen error ends them, tell the user how to go on."""
+    how_to_resume = f"To resume: {_resume_command(argv, log.folder)}"
+    print(how_to_resume)
+    try:
+        with stoppable(f"Stopped. {how_to_resume}"):
+            yield
+    except FORESEEN as error:
+        if isinstance(error, RewardOutage):
+            log.expect_edit(str(cfg.reward_function))
+        error.add_note(how_to_resume)
+        raise
+
+
+def _resume_command(argv: Sequence[str], folder: Path) -> str:
+    if not argv:
+        return f"call train again, with out={str(folder)!r}"
+    command = ["accelerate", "launch"]
+    if RANKS > 1:
+        command.append("--multi_gpu")
+    command += ["--num_processes", str(RANKS)]
+    if argv[0].startswith("nanotir "):  # the installed command; see __main__.py
+        command += ["-m", *argv[0].split(), *argv[1:]]
+    else:
+        command += argv
+    if "out" not in given_settings(argv):
+        command += ["--out", str(folder)]
+    return shlex.join(command)

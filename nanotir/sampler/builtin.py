@@ -1,0 +1,255 @@
+"""The built-in sampler: a transformers model with one KV cache for all requests.
+
+A step is one forward pass over the tokens that are not cached yet, all in one row. A group's
+prompt is computed once, and an episode that comes back from the tool finds its earlier turns.
+That is right only for a model with plain attention, so model_checks.py refuses any other.
+"""
+
+import random
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoConfig, AutoTokenizer
+
+from nanotir.model_checks import check_layers, check_length, check_scores, load_model, packing_limit
+from nanotir.sampler.prefix_cache import NO_SLOT, Job, PrefixCache, Span, cached_attention
+from nanotir.sampler.protocol import Completion, Finish, Request
+
+_NEW_TOKENS_PER_STEP = 1024  # past this many prompt tokens, the next request waits a step
+_FEW_ROWS = 256  # up to this many, a CPU multiplies by a weight in tiles
+_TILE = 64  # how many of a linear layer's outputs a tile has
+
+
+class TransformersSampler:
+    """A `Sampler` with a separate copy of the model. Its generation config plays no part."""
+
+    def __init__(
+        self,
+        model: str,
+        dtype: torch.dtype = torch.float32,
+        device: str = "cpu",
+        batch_size: int = 48,
+    ) -> None:
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(model)
+        self._model = _load_with_cached_attention(model, dtype, device)
+        self._max_tokens = packing_limit(self._model.config)
+        self._waiting: dict[int, Job] = {}  # by the request's id
+        self._running: list[Job] = []
+        self._recent: deque[Job] = deque(maxlen=batch_size)  # finished, and may get a next turn
+        self._cache = PrefixCache(self._model.device)
+        advice = "The built-in sampler cannot run it. Pass --sampler vllm."
+        check_scores(model, self._model, "prefix_cache", self._sample_two_tokens, device, advice)
+        self._batch_size = batch_size
+
+    def add(self, request: Request) -> None:
+        check_length(len(request.tokens) + request.max_tokens, self._max_tokens)
+        job = Job(request, tokens=list(request.tokens), rng=random.Random(request.seed))
+        self._waiting[request.id] = job
+
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    @torch.inference_mode()
+    def step(self) -> list[Completion]:
+        if not self.busy():
+            return []
+        spans = self._schedule()
+        # The draw's settings go to the device first. After the forward pass, a copy would wait.
+        draw = _Draw(
+            [job.request for job in self._running],
+            uniforms=[job.rng.random() for job in self._running],
+            device=self._model.device,
+        )
+        tokens, logprobs = draw.from_logits(self._forward(spans))
+
+        finished = []
+        still_running = []
+        for job, token, logprob in zip(self._running, tokens, logprobs, strict=True):
+            job.tokens.append(token)
+            job.logprobs.append(logprob)
+            finish = self._why_finished(job)
+            if finish:
+                finished.append(job.completion(finish))
+                self._recent.append(job)
+            else:
+                still_running.append(job)
+        self._running = still_running
+        return finished
+
+    def pause(self) -> list[Completion]:
+        jobs = [*self._running, *self._waiting.values()]
+        self._recent += self._running
+        self._running = []
+        self._waiting = {}
+        return [job.completion("paused") for job in jobs]
+
+    @torch.no_grad()
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        # A tied weight has two names. Both are accepted, and the first is required.
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        missing = {name for name, _ in self._model.named_parameters()}
+        for name, tensor in weights:
+            parameters[name].copy_(tensor)
+            missing.discard(name)
+        self._clear_cache()  # it was computed with the old weights
+        if missing:
+            raise ValueError(f"{len(missing)} tensors did not arrive, such as {min(missing)}")
+
+    def sleep(self) -> None:
+        self._clear_cache()
+
+    def close(self) -> None:
+        self._clear_cache()
+
+    def _sample_two_tokens(self, prompts: Tensor) -> tuple[Tensor, Tensor]:
+        """Continue all prompts in one batch. Return the longer sequences and the new log-probs."""
+        self._batch_size = len(prompts)
+        for index, prompt in enumerate(prompts.tolist()):
+            self.add(Request(index, prompt, max_tokens=2, seed=index))
+        self.step()
+        completions = self.step()  # this one reads the cache
+        self._clear_cache()
+        sampled = torch.tensor([completion.tokens for completion in completions])
+        logprobs = torch.tensor([completion.logprobs for completion in completions])
+        return torch.cat([prompts, sampled], dim=1), logprobs
+
+    def _clear_cache(self) -> None:
+        """Forget every slot. Running jobs queue again, to have their tokens computed anew."""
+        self._cache = PrefixCache(self._model.device)
+        for job in self._running:
+            job.placed = 0
+            job.last_slot = NO_SLOT
+            self._waiting[job.request.id] = job
+        self._running = []
+        self._recent.clear()
+
+    def _schedule(self) -> list[Span]:
+        """Choose the running jobs, then waiting ones that fit. Return what they need computed."""
+        cache = self._cache
+        if cache.is_full():
+            cache.keep_only([*self._running, *self._recent])
+        self._running.sort(key=lambda job: job.request.id)  # neighbours tend to share a prompt
+        spans = [cache.place(job) for job in self._running]
+
+        free_seats = set(range(self._batch_size)) - {job.seat for job in self._running}
+        prompt_tokens = 0
+        for seat in sorted(free_seats):
+            if not self._waiting or prompt_tokens >= _NEW_TOKENS_PER_STEP:
+                break
+            job = self._waiting.pop(min(self._waiting))
+            job.seat = seat
+            self._running.append(job)
+            spans.append(cache.place(job))
+            prompt_tokens += len(spans[-1].tokens) - 1  # beyond the one that each job needs
+        return spans
+
+    def _forward(self, spans: list[Span]) -> Tensor:
+        """Run the model over the spans. Return each job's next logits, (running, vocabulary)."""
+        spans = self._cache.plan(spans)
+        tokens = [token for span in spans for token in span.tokens]
+        positions = [position for span in spans for position in span.positions]
+        slots = [slot for span in spans for slot in span.slots]
+        row_of_slot = {slot: row for row, slot in enumerate(slots)}
+        last_rows = torch.tensor([row_of_slot[job.last_slot] for job in self._running])
+        # Jobs that have the same tokens so far share their logits too.
+        distinct_rows, index_of_job = last_rows.unique(return_inverse=True)
+        device = self._model.device
+        index_of_job = index_of_job.to(device)
+        output = self._model(
+            input_ids=torch.tensor([tokens], device=device),
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=distinct_rows.to(device),
+            use_cache=False,  # our cache takes the place of transformers'
+            prefix_cache=self._cache,
+        )
+        return output.logits[0].index_select(0, index_of_job)
+
+    def _why_finished(self, job: Job) -> Finish | None:
+        """Say why the job's newest token ends it, or return None if it goes on."""
+        request = job.request
+        sampled_count = len(job.logprobs)
+        if job.tokens[-1] in request.stop_ids:
+            return "stop_id"
+        for stop in request.stop_strings:
+            # A token is a byte or more, so this many tokens hold the whole string.
+            tail_length = min(len(stop.encode()) + 1, sampled_count)
+            if stop in self._tokenizer.decode(job.tokens[-tail_length:]):
+                return "stop_string"
+        if sampled_count >= request.max_tokens:
+            return "length"
+        return None
+
+
+class _Draw:
+    """Draws a token for each of B requests: where its cumulative probability passes its uniform."""
+
+    def __init__(
+        self, requests: list[Request], uniforms: list[float], device: torch.device
+    ) -> None:
+        greedy = [row for row, request in enumerate(requests) if request.temperature == 0]
+        drawn = [row for row, request in enumerate(requests) if request.temperature != 0]
+        cut = [row for row in drawn if requests[row].top_p < 1]
+        # A greedy draw reports the model's plain log-prob.
+        temperatures = [request.temperature or 1.0 for request in requests]
+        to_device = partial(torch.tensor, device=device)
+        self._greedy_rows = to_device(greedy)
+        self._cut_rows = to_device(cut)
+        self._top_p = to_device([requests[row].top_p for row in cut])[:, None]
+        self._temperatures = to_device(temperatures, dtype=torch.float32)[:, None]
+        self._uniforms = to_device(uniforms, dtype=torch.float64)[:, None]
+
+    def from_logits(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        """Return the tokens and their log-probs. `logits` is (B, vocabulary)."""
+        probs = (logits / self._temperatures).softmax(-1)  # in float32, like the temperatures
+        if len(self._cut_rows):
+            probs[self._cut_rows] = _keep_top_p(probs[self._cut_rows], self._top_p)
+        cumulative = probs.double().cumsum_(-1)
+        total = cumulative[:, -1:]  # rounding keeps it from being exactly 1
+        tokens = torch.searchsorted(cumulative, self._uniforms * total, right=True)  # (B, 1)
+        tokens.clamp_(max=probs.shape[1] - 1)  # NaN sorts past the end; `Completion` reports it
+        if len(self._greedy_rows):
+            tokens[self._greedy_rows] = probs[self._greedy_rows].argmax(-1, keepdim=True)
+        logprobs = probs.gather(1, tokens).log()
+        # One copy brings back both, so a step waits for the GPU once.
+        drawn = torch.cat([tokens.double(), logprobs.double()], dim=1).cpu()
+        return drawn[:, 0].long().tolist(), drawn[:, 1].tolist()
+
+
+def _keep_top_p(probs: Tensor, top_p: Tensor) -> Tensor:
+    """Drop each token if the likelier ones already add up to top_p, and scale the rest to 1."""
+    ranked, order = probs.sort(descending=True, stable=True)
+    likelier = ranked.cumsum(-1) - ranked
+    kept = probs.scatter(1, order, ranked.masked_fill(likelier >= top_p, 0))
+    return kept / kept.sum(-1, keepdim=True)
+
+
+def _load_with_cached_attention(name: str, dtype: torch.dtype, device: str) -> Any:
+    """Load a model whose layers attend through the `prefix_cache` that a forward pass is given."""
+    AttentionInterface.register("prefix_cache", cached_attention)
+    check_layers(name, AutoConfig.from_pretrained(name))
+    model = load_model(name, dtype)
+    model.set_attn_implementation("prefix_cache")
+    model.to(device)
+    if device == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available():
+        for module in model.modules():
+            if type(module) is nn.Linear and module.out_features % _TILE == 0:
+                module.forward = partial(_tiled_linear, module)  # type: ignore[method-assign]
+    return model
+
+
+def _tiled_linear(layer: nn.Linear, rows: Tensor) -> Tensor:
+    """Compute the layer's x W^T, a tile of its outputs at a time."""
+    # With few rows, MKL spends up to half the time of one large product on rearranging W.
+    flat = rows.reshape(-1, layer.in_features)  # (T, inputs), whatever the leading dimensions
+    if not 1 < len(flat) <= _FEW_ROWS:
+        return nn.Linear.forward(layer, rows)
+    tiles = layer.weight.view(-1, _TILE, layer.in_features)  # (tiles, _TILE, inputs)
+    by_tile = torch.bmm(flat.expand(len(tiles), -1, -1), tiles.mT)  # (tiles, T, _TILE)
+    product = by_tile.transpose(0, 1).reshape(*rows.shape[:-1], layer.out_features)
+    if layer.bias is None:
+        return product
+    return product + layer.bias

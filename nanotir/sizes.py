@@ -1,0 +1,106 @@
+"""What --size swaps into a recipe: a smaller model, with its data, budgets and learning rates."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+SAMPLES = (Path(__file__).parent / "samples").resolve()
+
+Size = Literal["gpu", "demo", "smoke"]
+
+_SMOKE: dict[str, Any] = {
+    "max_response_tokens": 64,
+    "overlong_buffer": 16,
+    "sft_max_steps": 3,
+    "sft_batch": 2,
+    "steps": 2,
+    "problems_per_step": 2,
+    "group_size": 4,
+    "eval_limit": 4,
+    "max_refills": 1,
+    "critic_warmup": 1,
+}
+
+# For one GPU of 16 GB. Qwen2.5 has no thinking mode, so a short budget is enough for GSM8K. The
+# demo's trajectories teach it the form of a call.
+_ONE_GPU: dict[str, Any] = {
+    "model": "Qwen/Qwen2.5-1.5B-Instruct",
+    "problems": "openai/gsm8k:main:train",
+    "eval_problems": ("openai/gsm8k:main:test",),
+    "max_prompt_tokens": 384,
+    "max_response_tokens": 384,
+    "overlong_buffer": 96,
+    "sampler_batch": 128,
+    "sampler_memory": 0.4,
+    "sft_lr": 2e-4,  # both learning rates are LoRA's
+    "lr": 3e-5,
+    "steps": 100,
+    "problems_per_step": 16,
+    "critic_lr": 1e-5,
+    "critic_warmup": 5,
+    "lora_rank": 16,
+    "micro_batch_tokens": 2048,
+    "gradient_checkpointing": True,
+}
+
+# How each size differs from the defaults of `Config`, which are the demo's.
+SIZES: dict[str, dict[str, Any]] = {"gpu": _ONE_GPU, "demo": {}, "smoke": _SMOKE}
+
+# What --size keeps of a recipe.
+_ALGORITHM = (
+    "recipe temperature clip_low clip_high dual_clip kl_coef weight_decay max_grad_norm "
+    "tool_bonus tool_bonus_cap tool_bonus_when_right mask_void recompute_old_logprobs "
+    "max_importance_weight tool advantage sequence_ratio gamma lam wrong_reward group_accuracy "
+    "max_age budget_notice adam_betas"
+).split()
+
+# What --size gives a recipe that starts from a base model. Under the paper's prompt, one this
+# small is never right, so this prompt shows the format by example: once with code, once without.
+_WITHOUT_CODE = "User: What is 52 + 27?\nAssistant:\n52 + 27 = 79\n\\boxed{79}</answer>"
+_SMALL_BASE: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M",
+    "trajectories": None,
+    "problems": str(SAMPLES / "arithmetic_train.jsonl"),
+    "eval_problems": (str(SAMPLES / "arithmetic_test.jsonl"),),
+    "system_prompt": "The assistant may run Python, and boxes its answer.\n\n"
+    "User: What is 12 * 34?\nAssistant:\n```python\nprint(12 * 34)\n```\n```output\n408\n```\n"
+    "\\boxed{408}</answer>\n\n" + _WITHOUT_CODE,
+    "no_tool_prompt": "The assistant boxes its answer.\n\n"
+    "User: What is 12 * 34?\nAssistant:\n12 * 34 = 408\n\\boxed{408}</answer>\n\n" + _WITHOUT_CODE,
+    "plain_dialogue": True,
+    "max_response_tokens": 80,
+    "max_calls": 2,
+    "updates_per_step": 1,
+    "max_refills": 1,
+}
+
+# The same for --size gpu. PPO's critic is fully fine-tuned, so 16 GB hold only 0.5B weights.
+_ONE_GPU_BASE: dict[str, Any] = {
+    "model": "Qwen/Qwen2.5-0.5B",
+    "trajectories": None,
+    "system_prompt": _SMALL_BASE["system_prompt"],
+    "no_tool_prompt": _SMALL_BASE["no_tool_prompt"],
+    "plain_dialogue": True,
+    "max_calls": 2,
+    "updates_per_step": 1,
+    "max_refills": 1,
+}
+
+
+def scaled_down(recipe: dict[str, Any], size: str) -> dict[str, Any]:
+    """Return the settings of a recipe's algorithm at this size, in place of the defaults."""
+    settings = SIZES[size] | {name: recipe[name] for name in _ALGORITHM}
+    settings["size"] = size
+    starts_from_base_model = recipe["plain_dialogue"]
+    if starts_from_base_model and size == "gpu":
+        settings.update(_ONE_GPU_BASE)
+    elif starts_from_base_model:
+        settings.update(_SMALL_BASE)
+        settings.setdefault("steps", 8)  # it has learnt these problems after 8 steps
+    if recipe["overlong_buffer"] == 0:  # the buffer's length is a budget; having none is a choice
+        settings["overlong_buffer"] = 0
+    return settings
+
+
+def is_sample(source: str) -> bool:
+    """Say whether this is one of the demo's files, as a recipe names it."""
+    return Path(source).parent == SAMPLES

@@ -1,0 +1,124 @@
+"""From "FILE.py:NAME" to the user's function, for --tools and --reward-function."""
+
+import ast
+import hashlib
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+_Function = Callable[..., Any]
+_NO_FILE = "<python>"  # stands for the file of a function that was passed from Python
+
+
+class _PassedFunction(str):
+    """A function passed from Python. It reads as "<python>:NAME", so a Config can be saved."""
+
+    function: _Function
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copy of a method would copy its object
+
+
+def tool_name(tool: str | _Function) -> str:
+    """Return the entry of `Config.tools` that stands for a function. An entry stays as it is."""
+    if isinstance(tool, str):
+        return tool
+    name = getattr(tool, "__name__", "")
+    if not name.isidentifier():
+        raise ValueError(f"{tool!r} has no name for the model to call. Define it with `def`.")
+    entry = _PassedFunction(f"{_NO_FILE}:{name}")
+    entry.function = tool
+    return entry
+
+
+def load_function(flag: str, entry: str) -> _Function:
+    """Return the function that "FILE.py:NAME" names. Errors quote the `flag` that gave it."""
+    if isinstance(entry, _PassedFunction):
+        return entry.function
+    file, _, name = entry.rpartition(":")
+    if file == _NO_FILE:
+        raise ValueError(
+            f"{flag} {entry} was passed from Python, and is in no file. Pass the function again, "
+            "or put it in a file and write FILE.py:NAME."
+        )
+    path = Path(file).absolute()
+    if not path.is_file():
+        raise ValueError(f"{flag} {entry} names no file. Write it as FILE.py:NAME.")
+    try:
+        module = _run_once(path.resolve(), path.read_bytes())
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"{file} fails to load ({error!r}). Run it alone to see where.") from None
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise ValueError(f"{file} has no function {name}, which {flag} names. Define it there.")
+    return function
+
+
+def fingerprint(entry: str) -> str:
+    """Hash an entry's file, or a passed function's source. A resume notices an edit by this."""
+    if isinstance(entry, _PassedFunction):
+        content = _source(entry.function).encode()
+    else:
+        file = Path(entry.rpartition(":")[0])
+        content = file.read_bytes() if file.is_file() else b""  # `load_function` names the mistake
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def fingerprints(tools: tuple[str, ...], reward_function: str | None) -> dict[str, str]:
+    """Hash all of a run's user code, by entry."""
+    entries = [*tools, reward_function] if reward_function else tools
+    return {entry: fingerprint(entry) for entry in entries}
+
+
+def _source(function: _Function) -> str:
+    """Return a function's source or, where Python has kept none, what it was compiled to."""
+    try:
+        return inspect.getsource(function)
+    except (OSError, TypeError):  # it was typed at the prompt
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code is None:
+            return function.__name__
+        constants = [value for value in code.co_consts if isinstance(value, str | int | float)]
+        return repr((code.co_code, code.co_names, code.co_varnames, constants))
+
+
+@cache
+def _run_once(path: Path, content: bytes) -> ModuleType:
+    """Run a file as a module. The content is in the cache's key, so an edit counts."""
+    # The file can import its neighbours. They come last, so that they hide none of our modules.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    importlib.invalidate_caches()
+    tree = ast.parse(content, path)
+
+    # The name is its own, since the file may well be called tools.py.
+    module = ModuleType(f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses and pickle look for it there
+    try:
+        exec(compile(tree, path, "exec"), vars(module))
+    finally:  # a hidden neighbour may be why it failed
+        _warn_of_hidden_neighbours(path, tree)
+    return module
+
+
+def _warn_of_hidden_neighbours(path: Path, tree: ast.Module) -> None:
+    """Warn if the file imports `data`, say, and did not get the data.py that lies beside it."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            names.add(node.module)
+    for name in sorted(names & sys.modules.keys()):
+        neighbour = path.with_name(f"{name}.py")
+        if "." in name or neighbour == path or not neighbour.is_file():
+            continue
+        found = getattr(sys.modules[name], "__file__", None)
+        if found is None or Path(found).resolve() != neighbour.resolve():
+            print(f"warning: in {path}, {name} is another module than {neighbour}. Rename that.")
