@@ -1,5 +1,5 @@
 # accelerate launch --config_file accelerate_8gpu.yaml train.py --recipe demyagent-4b --out runs/4b
-# accelerate only starts the processes. policy.py does the sharding, and --dtype the precision.
+# accelerate only starts the processes. nanotir/policy/fsdp.py shards, and --dtype sets the precision.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1

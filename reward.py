@@ -86,7 +86,7 @@ def grade(
             raise ValueError("a code problem needs a sandbox. Pass run=sandbox.run_python.")
         return passes_tests(reply, tests, run)
 
-    # Maths and science: the last \boxed{} must equal the gold answer, in any spelling, so 1/2
+    # Maths and science: the last \boxed{} must equal the gold answer, in any form, so 1/2
     # counts as 0.5. But 12 * 34 does not count as 408: finished=True asks for the final value.
     tolerance = _SCIENCE_TOLERANCE if domain == "science" else 0.0
     return is_correct(reply, answer, tolerance=tolerance, finished=True, on_failure=on_failure)

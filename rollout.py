@@ -135,16 +135,17 @@ def _next_request(agent: Agent, episode: Episode, index: int, sampling: Sampling
     """Describe what the sampler should continue, and where it should stop."""
     # Each request gets a seed of its own, or all the episodes of a group would be the same.
     seed = random.Random(f"{sampling.seed} {index} {len(episode.tokens)}").getrandbits(63)
-    # A fenced call ends mid-reply, so the sampler must also stop at a fence. A stop that closes no
-    # call, such as the opening ```python, only leads to another request.
-    stop_strings = agent.chat.stop_strings(episode.reply, may_call=_may_call(agent, episode))
+    # A fenced call ends mid-reply, so the sampler must also stop at a fence. It stops at the
+    # opening ```python too. No call is complete then, so the next request simply continues.
+    may_call = _looks_for_calls(agent, episode)
+    stop_strings = agent.chat.stop_strings(episode.reply, may_call=may_call)
     return Request(
         id=index,
         tokens=episode.tokens,
         max_tokens=_tokens_left(agent, episode),
         temperature=sampling.temperature,
         top_p=sampling.top_p,
-        stop_ids=agent.chat.stop_ids,  # the end token
+        stop_ids=agent.chat.stop_ids,  # the end token (EOS)
         stop_strings=stop_strings,
         seed=seed,
     )
@@ -170,11 +171,11 @@ def _find_call(agent: Agent, episode: Episode) -> Call | None:
 
     `chat` searches the turn's text, in one of two formats:
 
-        fenced   a closed ```python block, before any end token. Its content is the code
+        fenced   a ```python block, closed by ``` and a newline. Its content is the code
         hermes   <tool_call>{"name": "code_interpreter", "arguments": {"code": ...}}</tool_call>,
                  and then the end token. This is the paper's format
     """
-    if not _may_call(agent, episode):
+    if not _looks_for_calls(agent, episode):
         return None
     return agent.chat.find_call(episode.reply, ended=_wrote_end_token(agent, episode))
 
@@ -186,8 +187,8 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     # A model with no chat training has no end token, and finishes in words such as "</answer>".
     has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
     if has_finished and call is None:
-        # A code problem is answered with a program. If the end token comes straight after a
-        # block of code, that block is the answer, and is not run as a call.
+        # A code problem is answered with a block of Python that is not a call: any block in hermes,
+        # or a fenced one whose closing ``` has the end token after it, in place of a newline.
         has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
         return "answer" if has_answer else "no_answer"
     if _tokens_left(agent, episode) == 0:
@@ -238,9 +239,9 @@ def _wrote_end_token(agent: Agent, episode: Episode) -> bool:
     return episode.mask[-1] == 1 and episode.tokens[-1] in agent.chat.stop_ids
 
 
-def _may_call(agent: Agent, episode: Episode) -> bool:
+def _looks_for_calls(agent: Agent, episode: Episode) -> bool:
     """Say whether code in the model's text still counts as a call."""
-    if not agent.budget_notice:  # the default: one call too many is seen, and ends the episode
+    if not agent.budget_notice:  # the default. Then `_stop_reason` enforces max_calls
         return True
     return len(episode.calls) < agent.max_calls  # after the notice, code is only text
 

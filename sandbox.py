@@ -16,12 +16,12 @@ False, and what the code had printed by then is kept.
     'TimeoutError: the code ran for more than 0.5 seconds\n'
 
 Starting Python and importing sympy would take most of a call's time, so that is done once, in a
-server. A call passes through three of these four processes:
+server. The server only forks workers. A call goes from the trainer to a worker, and on to a child:
 
     trainer                `_run` sends the code to a worker, and reads the output afterwards
       server               this file, run as a script. It imports the large libraries
         worker             a fork of the server. `_supervise` forks a child, waits, and kills it
-          child            `_run_child` takes its limits, and runs the code
+          child            `_run_child` sets its resource limits, and runs the code
 
 nanotir/isolation/ holds the server's plumbing, and what confines a process on each system.
 """
@@ -135,7 +135,8 @@ def _run(
             nameless_file() as stderr_file,
         ):
             files = [job_file, stdin_file, stdout_file, stderr_file]
-            reply = servers.for_code(code).ask(timeout, files)  # what `_supervise` returns
+            server = servers.for_code(code)  # one that has imported the libraries that it names
+            reply = server.ask(timeout, files)  # a worker runs `_supervise`, and sends its result
             if reply is None:
                 continue
             status, timed_out = reply
@@ -203,14 +204,14 @@ def _wait_or_kill(worker: Worker, child: int, deadline: float) -> tuple[int, boo
             return os.waitstatus_to_exitcode(wait_status), False
         if not worker.wait_for_a_child(deadline):  # the time is up, or the trainer has gone
             os.kill(child, signal.SIGKILL)
-            return 0, True
+            return 0, True  # the status is ignored after a timeout
 
 
 # In the child.
 
 
 def _run_child(worker: Worker, files: list[int], timeout: float) -> int:
-    """Take the call's streams and limits, run its code, and return the exit status."""
+    """Set up the call's streams and limits, run its code, and return the exit status."""
     job_file, *streams = files
     code, echo, memory_mb = marshal.loads(os.read(job_file, os.fstat(job_file).st_size))
     os.setsid()  # start a process group, which the worker can kill as a whole

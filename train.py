@@ -13,12 +13,13 @@ TIR stands for tool-integrated reasoning. These words recur in every file:
 
     call        a request from the model to a tool, which replies. Usually it is Python code
     policy      the model that is being trained
-    sampler     a copy of the policy that is built for fast generation, and has no gradients
+    sampler     the inference engine: a copy of the policy that generates fast, with no gradients
     episode     one attempt at one problem: the model's reasoning, its code, the output, its answer
     group       the G episodes of one problem
     reward      one number that says how good an episode was
     advantage   how much better that reward was than the others in its group
-    step        one round of RL: sample P groups, then learn from them
+    step        one round of RL: sample P groups, then learn from them. (`sampler.step` is one
+                token, and `policy.step` is one update)
     minibatch   the groups of one update. A step has a few
     update      one optimizer step
     rank        one process of the run. Each GPU has one, and all run this same script
@@ -122,7 +123,7 @@ def train_rl(
                 add_token_advantages(run.models, rows, rewards, cfg)
 
             # 5. Update: make the better episodes more likely. Sampling is slow, so one rollout
-            # feeds several updates. Each gets a minibatch of whole groups, which is used once.
+            # feeds several updates. Each gets the next few whole groups, and uses them once.
             run.queue_minibatches(groups, rows)
             make_updates(run, cfg)
 
@@ -184,7 +185,7 @@ def make_row(episode: Episode, cfg: Config) -> Row:
         tokens=episode.tokens,
         mask=mask,
         sampler_logprobs=episode.logprobs,
-        old_logprobs=episode.logprobs,  # log p_old in the loss's ratio; see `make_updates`
+        old_logprobs=episode.logprobs,  # log p_old, unless --recompute-old-logprobs replaces it
     )
 
 
@@ -222,6 +223,7 @@ def backward(
     for micro in micro_batches(rows, cfg.micro_batch_tokens, has_kl=cfg.kl_in_loss > 0):
         # Score the tokens under the current weights. `logprobs` and `entropy` are (B, T).
         # If all its advantages are 0, a micro-batch has no gradient, and is scored for the log.
+        # The ranks run such micro-batches at the same time, so all skip `backward` together.
         with torch.set_grad_enabled(micro.has_gradient):
             logprobs, entropy = models.policy.score(micro.batch, cfg.temperature)
 

@@ -11,7 +11,7 @@
 
 Each prints a Markdown table, and draws DIR/NAME.png. The same command resumes, and experiments with
 one DIR share their runs. Other flags go to every run. At paper size it launches 8 GPUs. At demo
-size there are seventeen runs, so they are short, on bare sums that the model learns in a few steps.
+size there are seventeen runs, so they are short, on arithmetic that the model learns quickly.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from matplotlib.figure import Figure
 from nanotir.files import write_json_lines
 
 SAMPLES = ROOT / "samples"
-SUMS = SAMPLES / "arithmetic_train.jsonl"
+ARITHMETIC = SAMPLES / "arithmetic_train.jsonl"
 HELD_OUT = SAMPLES / "arithmetic_test.jsonl"
 # The clip acts only on stale data, so each group is an update of its own.
 SHORT = "--steps 4 --group-size 4 --updates-per-step 6 --max-response-tokens 96"
@@ -60,7 +60,7 @@ class Lab:
         if self.size == "demo":
             flags = [*SHORT.split(), *flags]
         if self.size != "paper":
-            flags = ["--problems", str(SUMS), "--eval-problems", str(HELD_OUT), *flags]
+            flags = ["--problems", str(ARITHMETIC), "--eval-problems", str(HELD_OUT), *flags]
         if script != "train.py":  # sft.py refuses RL's flags; evaluate.py would score its problems
             parser = argparse.ArgumentParser(allow_abbrev=False)
             parser.add_argument("--steps", "--lr", "--problems")
@@ -155,7 +155,7 @@ def mix(lab: Lab) -> Arms:
     if lab.size == "paper":
         maths = "BytedTsinghua-SIA/DAPO-Math-17k"
         return {"diverse": lab.rl("grpo-tcr"), "single": lab.rl("single", "--problems", maths)}
-    both = lab.save("diverse.jsonl", read_rows(SUMS) + read_rows(SAMPLES / "train.jsonl"))
+    both = lab.save("diverse.jsonl", read_rows(ARITHMETIC) + read_rows(SAMPLES / "train.jsonl"))
     return {"diverse": lab.rl("diverse", "--problems", both), "single": lab.rl("grpo-tcr")}
 
 
@@ -168,7 +168,7 @@ def model_aware_filter(lab: Lab) -> Arms:
         # As for the paper's weak model, many problems are out of reach: these need a loop.
         loops = [row for row in read_rows(SAMPLES / "train.jsonl") if row["kind"] == "square_sum"]
         each = 12 if lab.size == "demo" else 6
-        few = ["--problems", lab.save("few.jsonl", read_rows(SUMS)[:each] + loops[:each])]
+        few = ["--problems", lab.save("few.jsonl", read_rows(ARITHMETIC)[:each] + loops[:each])]
     return {
         "all": lab.rl("unfiltered", *few, model=weak),
         "filtered": lab.rl("filtered", *few, "--filter-k", 8, model=weak),

@@ -2,7 +2,7 @@
 
     python experiments/grader_check.py FOLDER [gold | code | replies | programs ...]
 
-FOLDER holds the files that docs/running.md lists under "Tests". Every disagreement is printed.
+FOLDER holds the files that docs/contributing.md lists under "Tests". Every disagreement is printed.
 """
 
 import argparse

@@ -45,7 +45,7 @@ def main() -> None:
         right[stage] = np.mean(list(verdicts.values()), axis=1)
     kinds = np.array([kind_of[question] for question in verdicts])
 
-    print("\n| Stage | Percent right | Gain, paired by problem |\n|---|---|---|")
+    print("\n| Stage | Accuracy (%) | Gain, paired by problem |\n|---|---|---|")
     print(f"| base | {percent_with_interval(right['base'])} | |")
     for before, stage in pairwise(STAGES):
         score, gain = right[stage], right[stage] - right[before]

@@ -1,6 +1,6 @@
 """What both sides of speed.py work on, and how each reports a step.
 
-A problem is a chain of one or four sums, and the model is taught to make a hermes call for each.
+A problem is a chain of one or four additions, and the model learns a hermes call for each.
 It begins each turn with words picked at random, so the episodes of a group part ways at once.
 """
 
@@ -32,7 +32,7 @@ WORDS = "red big new old top low net sum raw end mid odd".split()
 
 
 def solved(calls: int, rng: random.Random) -> tuple[Problem, list[dict[str, Any]]]:
-    """Return a random chain of sums, and the messages that solve it with a call for each."""
+    """Return a random chain of additions, and the messages that solve it with a call for each."""
     value = rng.randint(10, 99)
     terms = [rng.randint(10, 99) for _ in range(calls)]
     question = f"Start with {value}. " + " ".join(f"Add {term}." for term in terms)

@@ -126,7 +126,7 @@ class Study:
         return folder / "sft"
 
     def first_round(self, name: str, start: Path, *more: object) -> Path:
-        """Train on the problems that `start` solves in some of its tries, but not in all."""
+        """Train on the problems that `start` solves in some samples, but not in all."""
         candidates = self.later_problems("candidates.jsonl", self.args.lessons)
         flags = ["filter", "--model", start, "--problems", candidates, *FILTER, *EPISODE]
         flags += ["--limit", self.args.candidates, *self.flags]
@@ -252,7 +252,7 @@ def with_difference(arms: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def print_scores(study: Study, arms: dict[str, list[Path]]) -> None:
-    """Print the percent right for each seed, and the mean with its interval over problems."""
+    """Print the accuracy for each seed, and the mean with its interval over problems."""
     seeds = study.args.seeds
     right = {}  # (seeds, problems) for each arm
     for name, models in arms.items():
@@ -262,7 +262,7 @@ def print_scores(study: Study, arms: dict[str, list[Path]]) -> None:
     for name, scores in with_difference(right).items():
         by_seed = [f"{100 * mean:.1f}" for mean in scores.mean(axis=1)]
         rows[name] = [*by_seed, percent_with_interval(scores.mean(axis=0))]
-    print_table([*(f"seed {seed}" for seed in seeds), "percent right"], rows)
+    print_table([*(f"seed {seed}" for seed in seeds), "accuracy"], rows)
 
 
 def print_late_entropy(runs: dict[str, list[Path]], seeds: list[int]) -> None:

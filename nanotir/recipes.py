@@ -135,7 +135,7 @@ class Config:
     lr: float = 2e-5
     """RL learning rate, constant."""
     adam_betas: tuple[float, float] = (0.9, 0.999)
-    """How slowly AdamW's two averages forget, in RL."""
+    """How slowly AdamW's two moments forget, in RL."""
     clip_low: float = 0.2
     """How far below 1 the ratio may fall before it is clipped."""
     clip_high: float = 0.28

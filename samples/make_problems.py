@@ -202,7 +202,7 @@ def write_rows(file: Path, rows: list[dict[str, str]]) -> None:
 
 
 def write_arithmetic(folder: Path) -> None:
-    """Bare sums, for a base model. It can do the smallest unaided, and the rest only with code."""
+    """Arithmetic, for a base model. It can do the smallest unaided, and the rest only with code."""
     rng, seen = random.Random(0), {(12, "*", 34), (27, "+", 52)}  # the examples in its prompt
     for name, count in {"arithmetic_test.jsonl": 96, "arithmetic_train.jsonl": 720}.items():
         rows: list[dict[str, str]] = []

@@ -104,26 +104,28 @@ class Teacher:
 
     def attempts(self, problems: list[Problem], k: int, out: Path) -> list[tuple[Problem, Attempt]]:
         """Sample each problem k times, but for the episodes that OUT.partial already holds."""
-        tries = {}
+        planned = {}
         for problem in problems:
             for number in range(k):
-                tries[f"{Digest([problem.question])} {number}"] = problem
+                planned[f"{Digest([problem.question])} {number}"] = problem
 
         # Grading comes later, so a fixed reward function may grade what is already paid for.
         inputs = str(Digest(["teacher", self._opening]))
         progress = Progress(out, self._cfg, inputs, former_inputs=inputs, holds_grades=False)
         finished = {entry["try"]: _restored(entry["attempt"]) for entry in progress.entries}
-        if not finished.keys() <= tries.keys():
+        if not finished.keys() <= planned.keys():
             progress.refuse("it holds episodes that these problems, --limit and --k leave out")
         if finished:
-            print(f"Resuming after {len(finished)} of {len(tries)} episodes")
+            print(f"Resuming after {len(finished)} of {len(planned)} episodes")
 
-        waiting = {key: problem for key, problem in tries.items() if key not in finished}
+        waiting = {key: problem for key, problem in planned.items() if key not in finished}
         if waiting:
             finished |= asyncio.run(self._play_all(waiting, progress))
-        return [(problem, finished[key]) for key, problem in tries.items()]
+        return [(problem, finished[key]) for key, problem in planned.items()]
 
-    async def _play_all(self, tries: dict[str, Problem], progress: Progress) -> dict[str, Attempt]:
+    async def _play_all(
+        self, planned: dict[str, Problem], progress: Progress
+    ) -> dict[str, Attempt]:
         """Play --sampler-batch episodes at a time, and record each as it ends."""
         finished: dict[str, Attempt] = {}
         faults: Counter[str] = Counter()
@@ -150,8 +152,8 @@ class Teacher:
                     return
 
         async with self._server:
-            with tqdm(desc="teacher", total=len(tries), leave=False, delay=2) as bar:
-                queue = iter(tries.items())  # The workers share it.
+            with tqdm(desc="teacher", total=len(planned), leave=False, delay=2) as bar:
+                queue = iter(planned.items())  # The workers share it.
                 await _until_stopped([work(queue) for _ in range(self._cfg.sampler_batch)])
 
         if outages:
@@ -159,7 +161,7 @@ class Teacher:
             raise ConnectionError(f"{outages[0]}{saved if progress.entries else ''}")
         if failed_requests:
             raise ConnectionError(
-                f"the server failed on {len(failed_requests)} of {len(tries)} episodes, first on "
+                f"the server failed on {len(failed_requests)} of {len(planned)} episodes, first on "
                 f"{failed_requests[0]}. The others are saved. Run the same command to try these "
                 "again, or first take their problems out of --problems."
             )

@@ -1,6 +1,6 @@
 """One model on several GPUs, by fully sharded data parallelism (FSDP).
 
-Training takes 16 bytes a parameter: its float32 value, its gradient and AdamW's two averages. So
+Training takes 16 bytes a parameter: its float32 value, its gradient and AdamW's two moments. So
 each of the R ranks keeps only a shard, 1/R of every tensor. Such a tensor is a `DTensor`.
 
 The ranks run different micro-batches at the same time, and meet at each layer:
@@ -10,7 +10,8 @@ The ranks run different micro-batches at the same time, and meet at each layer:
                 averaged, and each rank keeps its shard of that average
     optimizer   each rank updates its own shards. The gradient's norm is taken over all of them
 
-With one rank nothing is sharded, and the same code runs.
+`Policy`, in model.py, holds a Hugging Face model and its AdamW, and calls `shard` after loading
+the model. With one rank nothing is sharded, and the same code runs.
 """
 
 import copy
@@ -32,7 +33,7 @@ def shard(model: nn.Module, layers: Sequence[nn.Module], dtype: torch.dtype) -> 
     if RANKS == 1:
         model.to(best_device())
         return
-    mesh = init_device_mesh(best_device(), (RANKS,))  # all ranks, in one line
+    mesh = init_device_mesh(best_device(), (RANKS,))  # a 1-D mesh of all ranks
     precision = MixedPrecisionPolicy(
         param_dtype=dtype,  # of a gathered layer; the shards stay in float32
         reduce_dtype=torch.float32,  # of the gradients while they are averaged
@@ -98,7 +99,7 @@ def send_empty_model(model: Any) -> Any:
 
 
 def _broadcast_weights(module: nn.Module) -> None:
-    """Give every rank those of rank 0's weights in `module` that are not sharded yet."""
+    """Broadcast the module's unsharded weights from rank 0."""
     for weight in module.parameters():
         if isinstance(weight, DTensor):
             continue

@@ -125,7 +125,7 @@ def print_memory_plans(workload: Workload, cfg: Config) -> None:
 
 
 def _memory_plan(workload: Workload, cfg: Config, ranks: int) -> dict[str, float]:
-    """Return the bytes that each item takes on one GPU, with the sums among them."""
+    """Return the bytes that each item takes on one GPU, with the totals among them."""
     model, dtype_bytes = workload.model, workload.dtype.itemsize
     parameters = model.num_parameters()
     shard = _FLOAT32 * parameters / ranks  # one rank's shard of one float32 copy of the model

@@ -33,8 +33,8 @@ class VllmSampler:
         model: str,
         dtype: torch.dtype,
         max_tokens: int,  # of prompt plus response
-        batch_size: int = 48,
-        gpu_memory: float = 0.6,  # the engine's share of the GPU while it is awake
+        batch_size: int = 48,  # --sampler-batch
+        gpu_memory: float = 0.6,  # --sampler-memory: its share of the GPU while it is awake
         seed: int = 0,
     ) -> None:
         on_gpu = torch.cuda.is_available()
@@ -69,7 +69,7 @@ class VllmSampler:
         self._so_far: dict[int, Completion] = {}  # what each unfinished request has sampled
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Wake up, and copy in the policy's weights. They come whole, one tensor at a time."""
+        """Wake up, and copy in the policy's weights. They come unsharded, one tensor at a time."""
         missing = set(self._weight_names)
 
         def arriving() -> Iterator[tuple[str, Tensor]]:
@@ -84,8 +84,8 @@ class VllmSampler:
 
         self._wake("weights")  # memory for them, with nothing in it yet
         (untouched,) = self._llm.apply_model(load)  # a result for each worker, and there is one
-        # A weight that is left out would be garbage, with no error. vLLM fuses q, k and v, and
-        # calls them loaded once any has come, so we check both by our names and by vLLM's.
+        # A weight that is left out would be garbage, with no error. vLLM reports its fused qkv
+        # as loaded even if only q came. So `missing` checks our names, and `untouched` vLLM's.
         absent = missing or untouched
         if absent:
             raise ValueError(f"{len(absent)} tensors did not arrive, such as {min(absent)}")
@@ -131,6 +131,7 @@ class VllmSampler:
         )
         prompt: Any = {"prompt_token_ids": list(request.tokens)}
         self._engine.add_request(str(request.id), prompt, settings)
+        # "paused" holds if `pause` cuts the request short. Otherwise `step` replaces it.
         self._so_far[request.id] = Completion(request.id, tokens=[], logprobs=[], finish="paused")
 
     def busy(self) -> bool:
