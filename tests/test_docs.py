@@ -14,9 +14,10 @@ import pytest
 from helpers import ROOT, save_tiny_model
 
 from nanotir.flags import parse_config
-from nanotir.recipes import Config
+from nanotir.recipes import Config, get_recipe
 
-PAGES = [ROOT / "README.md", ROOT / "samples" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "samples/README.md")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -51,11 +52,30 @@ def test_commands_name_real_scripts_and_flags(page):
 
 
 def test_the_papers_tables_name_real_functions():
-    named = re.findall(r"`([a-z_]+)\.(?!py`)([\w.]+)`", (ROOT / "docs" / "papers.md").read_text())
+    named = re.findall(r"`([\w/]+\.py):([\w.]+)`", (ROOT / "docs" / "method.md").read_text())
     assert len(named) > 20
-    for module, name in named:
-        nodes = ast.walk(ast.parse((ROOT / f"{module}.py").read_text()))
+    for file, name in named:
+        nodes = ast.walk(ast.parse((ROOT / file).read_text()))
         assert name.split(".")[-1] in {getattr(node, "name", None) for node in nodes}, name
+
+
+def test_the_guides_settings_are_those_of_the_recipes():
+    guide = (ROOT / "docs" / "guide.md").read_text()
+    rows = re.findall(r"^\| `--([\w-]+)` \|.*\| (.*) \| (.*) \|$", guide, re.MULTILINE)
+    assert len(rows) > 20
+    for flag, *cells in rows:
+        for recipe, cell in zip(("demyagent-4b", "demo"), cells, strict=True):
+            value = getattr(get_recipe(recipe), flag.replace("-", "_"))
+            if isinstance(value, str):
+                assert value.endswith(cell), flag
+            else:
+                assert value == float(cell.split()[0].replace(",", "")), flag
+
+
+def test_code_points_to_pages_that_exist():
+    for file in [*ROOT.glob("nanotir/**/*.py"), *ROOT.glob("experiments/*.py")]:
+        for page in re.findall(r"docs/\w+\.md", file.read_text()):
+            assert (ROOT / page).exists(), f"{file} names {page}"
 
 
 def test_the_readme_maps_every_file():
@@ -85,22 +105,23 @@ def library_snippets(title):
 
 
 @pytest.mark.parametrize(
-    "name, folder", [("sandbox", ""), ("reward", "graders"), ("grpo_tcr", ""), ("data", "readers")]
+    "name, folder",
+    [("sandbox", "isolation"), ("reward", "graders"), ("grpo_tcr", ""), ("data", "readers")],
 )
 def test_a_copied_file_works_in_another_project(tmp_path, name, folder):
     (snippet,) = [one for one in library_snippets("Copying") if f"from {name} import" in one]
     shutil.copy(ROOT / f"{name}.py", tmp_path)
     if folder:
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+        shutil.copytree(ROOT / "nanotir" / folder, tmp_path / "nanotir" / folder)
     (tmp_path / "use.py").write_text(snippet)
     printed = subprocess.check_output([sys.executable, "-E", "use.py"], cwd=tmp_path, text=True)
     assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", snippet)
 
 
 def run_snippet(title, *replacements):
-    """Run it as in a clone, and return its variables."""
+    """Run it, and return its variables."""
     (snippet,) = library_snippets(title)
-    for old, new in (("from nanotir.", "from "), *replacements):
+    for old, new in replacements:
         assert old in snippet
         snippet = snippet.replace(old, new)
     variables = {}
@@ -169,8 +190,8 @@ def test_the_exercises_solutions_pass_their_checks(tmp_path):
     text = (ROOT / "docs" / "exercises.md").read_text()
     for file in ROOT.glob("*.py"):
         shutil.copy(file, tmp_path)
-    for folder in ("samples", "graders", "readers", "templates"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+    for folder in ("samples", "nanotir"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
     for diff in blocks(text, "diff"):
         apply(diff, tmp_path)
     (command,) = blocks(text, "sh")

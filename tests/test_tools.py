@@ -197,7 +197,7 @@ def test_a_call_that_times_out_is_stopped(is_async):
 @pytest.mark.slow
 def test_a_hung_call_does_not_hold_up_the_exit():
     program = SOURCE.format(name="hang", value="__import__('time').sleep(3600)")
-    program += "import tools\nbox = tools.Toolbox({'hang': hang}, timeout=3600)\n"
+    program += "from nanotir import tools\nbox = tools.Toolbox({'hang': hang}, timeout=3600)\n"
     program += "box.submit('hang', {'item': ''})"
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, timeout=300, check=True)
 
