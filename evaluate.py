@@ -87,7 +87,7 @@ def _run(cfg: Config) -> None:
             raise ValueError("there is nothing to evaluate. Pass --problems FILE and no --dry-run.")
         log.check(cfg)
         agent = load_agent(cfg, load_chat(cfg), all_rows(sets))
-        log.start(cfg)
+        log.start(cfg, agent.sandbox.protections())
     with log, agent.sandbox:
         scores, records = evaluate(agent, sets, cfg, "evaluate")
         log.write_episodes("eval", records)

@@ -1,7 +1,7 @@
 r"""sandbox.py: run a model's Python, and hand back what it printed.
 
-Each call runs in a new process, so no variable survives to the next. On Linux that process is
-isolated from your files and the network. On macOS it is not.
+Each call runs in a new process, so no variable survives to the next. That process is isolated
+from your files and the network. On a system that cannot isolate it, we refuse to run code.
 
     >>> run_python("x = 6\nx * 7").stdout
     '42\n'
@@ -69,6 +69,7 @@ def run_python(
     memory_mb: int = 2048,  # past this, the program gets a MemoryError
 ) -> Result:
     """Run `code` in a new process, and wait for its result."""
+    _shared_servers.require_confinement()
     return _run(_shared_servers, code, stdin, timeout, echo, max_output, memory_mb)
 
 
@@ -85,7 +86,8 @@ class Sandbox:
 
     def __init__(self, workers: int | None = None, timeout: float = 10.0, **defaults: Any) -> None:
         self._threads = ThreadPoolExecutor(workers or os.cpu_count())
-        self._servers = Servers(__file__)
+        self._servers = Servers(__file__, _run)
+        self._servers.require_confinement()
         self._defaults = (run_python.__kwdefaults__ or {}) | {"timeout": timeout} | defaults
 
     def submit(self, code: str, **options: Any) -> Future[Result]:
@@ -282,7 +284,7 @@ def _short_traceback(error: BaseException, code: str) -> str:
 def _new_shared_servers() -> None:
     """Make the servers of `run_python`. They start no process until they are used."""
     global _shared_servers
-    _shared_servers = Servers(__file__)
+    _shared_servers = Servers(__file__, _run)
 
 
 _shared_servers: Servers

@@ -1,7 +1,8 @@
 """Each way out of the sandbox, tried on files, sockets and processes that the test has made."""
 
+import json
 import os
-import shlex
+import resource
 import socket
 import subprocess
 import sys
@@ -13,35 +14,54 @@ import psutil
 import pytest
 from helpers import ROOT
 
-from nanotir.isolation import client
+from nanotir.isolation import linux, probe
 from nanotir.sandbox import Sandbox
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the walls are Linux's")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="this is Linux's isolation")
 
 REAL_PYTHON = sys.executable
 # Python as a container would start it: in a user namespace of its own, which may have no more.
-NO_NAMESPACES = """#!/bin/sh
-exec unshare -Ur sh -c 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$0" "$@"' {} "$@"
+# The server is also told of an older Landlock than the kernel has.
+NO_NAMESPACES = """#!{python}
+import os, sys
+cap = "from nanotir.isolation import linux; linux.landlock_version = lambda: {landlock}; "
+words = [word.replace("del sys.path[0]; ", cap + "del sys.path[0]; ") for word in sys.argv[1:]]
+no_more = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$0" "$@"'
+os.execvp("unshare", ["unshare", "-Ur", "sh", "-c", no_more, {python!r}, *words])
 """
 
 
-@pytest.fixture(scope="module", params=["namespaces", "landlock"])
+def without_namespaces(folder, landlock):
+    if landlock > linux.landlock_version():
+        pytest.skip(f"this kernel has no Landlock {landlock}")
+    wrapper = folder / "python"
+    wrapper.write_text(NO_NAMESPACES.format(python=sys.executable, landlock=landlock))
+    wrapper.chmod(0o755)
+    if subprocess.run([wrapper, "-c", ""], capture_output=True).returncode:
+        pytest.skip("there are no namespaces to take away, so another case has tested this")
+    return str(wrapper)
+
+
+OLDER = [pytest.param(version, marks=pytest.mark.slow) for version in (2, 3, 4, 5)]
+
+
+@pytest.fixture(scope="module", params=["namespaces", 1, *OLDER, 6])
 def python(request, tmp_path_factory):
     if request.param == "namespaces":
         return sys.executable
-    wrapper = tmp_path_factory.mktemp("python") / "python"
-    wrapper.write_text(NO_NAMESPACES.format(shlex.quote(sys.executable)))
-    wrapper.chmod(0o755)
-    if subprocess.run([wrapper, "-c", ""], capture_output=True).returncode:
-        pytest.skip("there are no namespaces to take away, so the other case has tested this")
-    return str(wrapper)
+    return without_namespaces(tmp_path_factory.mktemp("python"), landlock=request.param)
 
 
 @pytest.fixture(scope="module")
 def shared_box(python, tmp_path_factory):
-    """One sandbox and temporary folder for each kind of wall, since a server is slow to start."""
-    with Sandbox(2, memory_mb=1024) as box:
-        yield box, tmp_path_factory.mktemp("temp")
+    """One sandbox and temporary folder for each setting, since a server is slow to start."""
+    temp = tmp_path_factory.mktemp("temp")
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setattr("tempfile.tempdir", str(temp))
+        patch.setattr(sys, "executable", python)
+        box = Sandbox(2, memory_mb=1024)
+    with box:
+        yield box, temp
 
 
 @pytest.fixture
@@ -125,7 +145,6 @@ def test_a_pool_of_64_processes(box):
 
 
 def test_tmp_is_the_calls_own_or_refused(box):
-    needs(box, "files")
     path = f"/tmp/{uuid.uuid4().hex}"
     result = box.run(f"open({path!r}, 'w').write('1')\nopen({path!r}).read()")
     if box.protections()["disk"]:
@@ -158,6 +177,14 @@ def test_a_detached_grandchild_ends_with_the_call(box, ending):
         "open(path + '.new', 'w')",
         "os.remove(path)",
         "os.truncate(path, 0)",
+        "os.open(path, os.O_RDONLY | os.O_TRUNC)",
+        "os.open(path, os.O_ACCMODE | os.O_TRUNC)",
+        "os.chmod(path, 0)",
+        "os.utime(path, (0, 0))",
+        "os.chown(path, -1, -1)",
+        "os.setxattr(path, 'user.mark', b'1')",
+        "os.rename(path, 'mine')",
+        "open(f'/proc/{caller}/environ').read()",
         "os.listdir(os.path.dirname(path))",
         "os.symlink(path, 'link'); open('link').read()",
         "os.link(path, 'link'); open('link').read()",
@@ -166,16 +193,17 @@ def test_a_detached_grandchild_ends_with_the_call(box, ending):
     ],
 )
 def test_files_outside(box, tmp_path, attempt):
-    needs(box, "files")
     (tmp_path / "outside").write_text("the answers")
-    result = box.run(f"import os, subprocess\npath = {str(tmp_path / 'outside')!r}\n{attempt}")
+    before = (tmp_path / "outside").stat()
+    names = f"path, caller = {str(tmp_path / 'outside')!r}, {os.getpid()}"
+    result = box.run(f"import os, subprocess\n{names}\n{attempt}")
     assert not result.ok and "Error" in result.stderr and "the answers" not in result.stdout
+    assert (tmp_path / "outside").stat().st_ctime_ns == before.st_ctime_ns
     assert (tmp_path / "outside").read_text() == "the answers"
     assert not (tmp_path / "outside.new").exists()
 
 
 def test_pythons_own_files_are_read_only_and_no_other_device_opens(box):
-    needs(box, "files")
     assert not box.run(f"open({pytest.__file__!r}, 'a')").ok
     assert box.run(f"open({pytest.__file__!r}).close()").ok
     assert box.run("open('/dev/null', 'w').close()").ok and not box.run("open('/dev/full')").ok
@@ -183,7 +211,6 @@ def test_pythons_own_files_are_read_only_and_no_other_device_opens(box):
 
 @pytest.mark.parametrize("kind", ["tcp", "udp", "unix"])
 def test_a_listener_is_out_of_reach(box, tmp_path, kind):
-    needs(box, "signals" if kind == "tcp" else "network")  # a Landlock that new knows TCP too
     family = socket.AF_UNIX if kind == "unix" else socket.AF_INET
     style = socket.SOCK_DGRAM if kind == "udp" else socket.SOCK_STREAM
     with socket.socket(family, style) as listener:
@@ -198,13 +225,41 @@ def test_a_listener_is_out_of_reach(box, tmp_path, kind):
             listener.recv(1) if kind == "udp" else listener.accept()
 
 
-def test_no_signal_gets_out(box):
-    needs(box, "signals")
-    with subprocess.Popen(["sleep", "60"]) as bystander:
-        assert "Error" in box.run(f"import os\nos.kill({bystander.pid}, 9)").stderr
-        assert "died" not in box.run("import os\nos.kill(os.getppid(), 9)").stderr
-        assert bystander.poll() is None
-        bystander.kill()
+def test_a_socket_pair_reaches_no_other_socket(box, tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind(str(tmp_path / "s"))
+        pair = "import socket\ns, _ = socket.socketpair(type=socket.SOCK_DGRAM)\n"
+        assert "Error" in box.run(f"{pair}s.sendto(b'x', {listener.getsockname()!r})").stderr
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        "os.kill(pid, 9)",
+        "signal.pidfd_send_signal(os.pidfd_open(pid), 9)",
+        "resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, 0))",
+        "os.setpriority(os.PRIO_PROCESS, pid, 19)",
+        "r, w = os.pipe()\nfcntl(r, F_SETOWN, pid)\nfcntl(r, F_SETFL, FASYNC)\nos.write(w, b'1')",
+    ],
+)
+def test_another_process_is_out_of_reach(box, attempt):
+    imports = "import os, resource, signal\nfrom fcntl import *"
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        box.run(f"{imports}\npid = {bystander.pid}\n{attempt}")
+        assert resource.prlimit(bystander.pid, resource.RLIMIT_NOFILE) != (0, 0)
+        assert os.getpriority(os.PRIO_PROCESS, bystander.pid) == os.nice(0)
+    assert bystander.returncode == 0
+
+
+def test_a_call_cannot_kill_its_worker(box):
+    assert "died" not in box.run("import os\nos.kill(os.getppid(), 9)").stderr
+
+
+def test_asyncio_and_a_process_pool_work(box):
+    code = """import asyncio, concurrent.futures
+with concurrent.futures.ProcessPoolExecutor(2) as pool:
+    print(asyncio.run(asyncio.sleep(0, sum(pool.map(abs, [-1, -2])))))"""
+    assert box.run(code).stdout == "3\n"
 
 
 def test_a_call_cannot_lower_the_limits_of_the_next(box):
@@ -243,11 +298,50 @@ def test_a_closed_sandbox_leaves_no_process_or_descriptor():
 
 
 def test_each_missing_protection_is_warned_of_once(python, monkeypatch):
+    has_namespaces = python == sys.executable
     monkeypatch.setattr(sys, "executable", python)
-    monkeypatch.setattr(client, "_warned", set())
+    monkeypatch.setattr(probe, "_warned", set())
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
             with Sandbox() as box:
                 missing = [name for name, holds in box.protections().items() if not holds]
     assert sum("sandboxed code can" in str(warning.message) for warning in caught) == len(missing)
-    assert "network" in missing or python == REAL_PYTHON
+    assert missing == ["processes", "disk"] or (has_namespaces and missing in ([], ["processes"]))
+
+
+@pytest.mark.filterwarnings("ignore:on this system")
+def test_with_no_isolation_nothing_runs_unless_the_user_opts_out(
+    tmp_path, monkeypatch, run, tiny_model
+):
+    monkeypatch.setattr(sys, "executable", without_namespaces(tmp_path, landlock=0))
+    monkeypatch.delenv("NANOTIR_UNCONFINED", raising=False)
+    with pytest.raises(PermissionError, match="change your files, and use the network"):
+        Sandbox()
+    script = f"import sys, sandbox; sys.executable = {sys.executable!r}; sandbox.run_python('1')"
+    library = subprocess.run([REAL_PYTHON, "-c", script], cwd=ROOT, capture_output=True)
+    assert b"PermissionError" in library.stderr
+
+    flags = ["--model", tiny_model, "--out", "out"]
+    for script in ("train.py", "evaluate.py"):
+        with pytest.raises(SystemExit, match="export NANOTIR_UNCONFINED=1"):
+            run(script, *flags)
+        assert not (tmp_path / "out").exists()
+
+    monkeypatch.setenv("NANOTIR_UNCONFINED", "1")
+    run("evaluate.py", *flags, "--limit", 1, "--max-response-tokens", 40)
+    (guarded,) = json.loads((tmp_path / "out/config.json").read_text())["sandbox"]
+    assert [name for name, holds in guarded.items() if holds] == ["memory"]
+
+
+def test_the_libraries_of_ld_library_path_are_there_and_no_other_folder_of_it(
+    python, tmp_path, monkeypatch
+):
+    for name in ("lib", "project"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text(name)
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}/lib:{tmp_path}/project:.")
+    monkeypatch.setattr(sys, "executable", python)
+    with warnings.catch_warnings(action="ignore"), Sandbox(1) as box:
+        assert box.run("import os\nos.environ['LD_LIBRARY_PATH']").ok
+        assert box.run(f"open('{tmp_path}/lib/file').read()").stdout == "'lib'\n"
+        assert not box.run(f"open('{tmp_path}/project/file')").ok

@@ -11,10 +11,11 @@ import subprocess
 import sys
 import tempfile
 import threading
-import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+from . import macos, probe
 from .server import MAX_MESSAGE_BYTES
 
 _MATHS = ["numpy", "sympy"]
@@ -28,29 +29,38 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
-_RISKS = {  # each protection, and what a program can do where it is missing
-    "files": "read and write your files, and open the GPU",
-    "network": "use the network and local sockets",
-    "signals": "signal your other processes",
-    "processes": "start any number of processes",
-    "disk": "fill the disk",
-    "memory": "take any amount of memory",
-}
-_warned: set[str] = set()
 
 
 class Servers:
-    """Three servers, which run `script` and differ in what they preload. Threads may share them."""
+    """Three servers, which run `script` and differ in what they preload. Threads may share them.
 
-    def __init__(self, script: str) -> None:
+    `run` is the script's `_run`, which the probe goes through like any other call.
+    """
+
+    def __init__(self, script: str, run: Callable[..., Any]) -> None:
         script = os.path.abspath(script)
+        self._run = run
+        self._protections: dict[str, bool] = {}
+        greetings: set[bytes] = set()
         # A small process forks in half the time, so code that needs no library has its own server.
-        self._small = Server(script, preload=[])
-        self._with_maths = Server(script, preload=_MATHS)
-        self._with_scipy = Server(script, preload=_MATHS + _SCIPY)
+        self._small = Server(script, [], greetings)
+        self._with_maths = Server(script, _MATHS, greetings)
+        self._with_scipy = Server(script, _MATHS + _SCIPY, greetings)
 
     def protections(self) -> dict[str, bool]:
-        return self._small.protections()
+        """Say what is guarded. The first time, find out."""
+        if not self._protections:
+            self._protections = probe.probe(self._output_of)
+        return dict(self._protections)
+
+    def require_confinement(self) -> None:
+        """Raise PermissionError if code could reach files or the network."""
+        probe.require_confinement(self.protections())
+
+    def _output_of(self, code: str) -> str:
+        limits = {"timeout": 60, "max_output": 4096, "memory_mb": probe.MEMORY_MB}
+        result = self._run(self, code, stdin="", echo=False, **limits)
+        return result.stdout + result.stderr
 
     def close(self) -> None:
         self._small.close()
@@ -69,8 +79,9 @@ class Servers:
 class Server:
     """Starts a server when it is first needed, and again if it has died."""
 
-    def __init__(self, script: str, preload: list[str]) -> None:
+    def __init__(self, script: str, preload: list[str], greetings: set[bytes]) -> None:
         self._script = script
+        self._greetings = greetings  # how each server so far has said that it confines a call
         self._preload = preload
         self._lock = threading.RLock()
         self._closed = False
@@ -78,11 +89,6 @@ class Server:
         # We know a worker by its socket. Each is kept with the server process that forked it.
         self._workers: dict[socket.socket, object] = {}
         self._idle: list[socket.socket] = []
-
-    def protections(self) -> dict[str, bool]:
-        with self._lock:
-            self._start()
-            return dict(self._protections)
 
     def close(self) -> None:
         with self._lock:
@@ -147,9 +153,12 @@ class Server:
         greeting = self._socket.recv(4096)
         if not greeting:
             self._stop(at_once=True)
-            raise RuntimeError("the sandbox's server did not start. Its error is shown above.")
-        self._protections: dict[str, bool] = json.loads(greeting)
-        _warn_of_missing(self._protections)
+            advice = probe.HOW_TO_OPT_OUT if sys.platform == "darwin" else ""
+            raise ChildProcessError(f"the sandbox did not start, for the error above. {advice}")
+        if self._greetings - {greeting}:  # then the probe says nothing about this server
+            self._stop(at_once=True)
+            raise PermissionError("the sandbox can no longer confine code as it did. Start again.")
+        self._greetings.add(greeting)
 
     def _stop(self, at_once: bool) -> None:
         """End the server. Unless `at_once`, it first waits for its workers."""
@@ -172,23 +181,20 @@ def _launch_server(script: str, descriptor: int, preload: list[str]) -> "subproc
     # -s and -P keep the user's packages and the current folder out of the program's imports.
     # -u saves what a killed program had printed, and -B writes no .pyc files.
     python = [sys.executable, "-sPuB", "-X", "utf8"]
+    if sys.platform == "darwin" and not probe.has_opted_out():
+        python = macos.sandbox_exec(script, tempfile.gettempdir()) + python
+    environment = dict(_ENVIRONMENT)
+    if "LD_LIBRARY_PATH" in os.environ:  # Python itself may need it
+        environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
     return subprocess.Popen(
         [*python, "-c", start, str(descriptor), tempfile.gettempdir(), *preload],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         cwd="/",
-        env=_ENVIRONMENT,
+        env=environment,
         pass_fds=[descriptor],
         start_new_session=True,  # out of reach of the terminal's Ctrl-C
     )
-
-
-def _warn_of_missing(guarded: dict[str, bool]) -> None:
-    """Warn of each missing protection, once in a process's life."""
-    for name in sorted(_RISKS):
-        if not guarded[name] and name not in _warned:
-            _warned.add(name)
-            warnings.warn(f"on this system, sandboxed code can {_RISKS[name]}.", stacklevel=1)
 
 
 def nameless_file(content: bytes = b"") -> IO[bytes]:

@@ -1,12 +1,13 @@
 """Confine a process on Linux, with no need for root.
 
 A worker enters namespaces, in which it has no network, no processes but its own, and no files but
-Python's. Containers often forbid those, and then Landlock denies the child as much of the same as
-it can. `protections()` says what holds here. Neither stops a program that exploits the kernel.
+Python's. Containers often forbid those, and then Landlock and seccomp deny the child as much of the
+same as they can. Neither way stops a program that exploits the kernel.
 
 Python wraps few of these Linux calls, so their numbers are written out, under Linux's names.
 """
 
+import contextlib
 import ctypes
 import os
 import re
@@ -16,7 +17,7 @@ from typing import Any
 
 ON_LINUX = sys.platform == "linux"
 MAX_PROCESSES = 128  # threads count too
-_MAX_DISK_BYTES = 256 << 20
+MAX_DISK_BYTES = 256 << 20
 _MAX_FILES = 10_000
 
 _CLONE_NEWNS = 1 << 17  # a namespace for mounts
@@ -25,12 +26,12 @@ _CLONE_NEWUSER = 1 << 28  # for users: in it, we have the right to make the othe
 _CLONE_NEWPID = 1 << 29  # for processes
 _CLONE_NEWNET = 1 << 30  # for the network
 
+_MS_RDONLY = 1 << 0
+_MS_NOSUID_NODEV_NOEXEC = 0b1110
+_MS_REMOUNT = 1 << 5
 _MS_BIND = 1 << 12
 _MS_REC = 1 << 14
 _MS_PRIVATE = 1 << 18
-_SYS_MOUNT_SETATTR = 442
-_MOUNT_ATTR_RDONLY = 1
-_AT_RECURSIVE = 0x8000
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
@@ -46,16 +47,12 @@ _LANDLOCK_ACCESS_FS_EXECUTE = 1 << 0
 _LANDLOCK_ACCESS_FS_WRITE_FILE = 1 << 1
 _LANDLOCK_ACCESS_FS_READ_FILE = 1 << 2
 _LANDLOCK_ACCESS_FS_READ_DIR = 1 << 3
-_LANDLOCK_ACCESS_NET_BIND_TCP = 1 << 0
-_LANDLOCK_ACCESS_NET_CONNECT_TCP = 1 << 1
-_LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET = 1 << 0
 _LANDLOCK_SCOPE_SIGNAL = 1 << 1
 
 # What each version of Landlock can deny.
 _FILE_RIGHTS_BY_VERSION = {1: 13, 2: 14, 3: 15, 4: 15}  # how many there are
 _FILE_RIGHTS_OF_LATER_VERSIONS = 16
-_FIRST_VERSION_WITH_TCP = 4
-_FIRST_VERSION_WITH_SIGNALS = 6
+FIRST_LANDLOCK_WITH_SIGNALS = 6
 
 
 def _programs_and_libraries() -> list[str]:
@@ -63,14 +60,16 @@ def _programs_and_libraries() -> list[str]:
     paths = []
     for base in sorted({"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix}):
         for name in ("bin", "lib", "lib64", "pyvenv.cfg", "etc/ld.so.cache", "share/zoneinfo"):
-            path = os.path.join(base, name)
-            if os.path.exists(path):
-                paths.append(path)
-    return paths
+            paths.append(os.path.join(base, name))
+    # A cluster's modules name their libraries here. Any other folder might be the user's project.
+    for path in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep):
+        if os.path.isabs(path) and Path(path).name in ("lib", "lib64"):
+            paths.append(os.path.normpath(path))
+    return [path for path in paths if os.path.exists(path)]
 
 
-_READABLE = _programs_and_libraries()
-_DEVICES = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"]
+READABLE = _programs_and_libraries()
+DEVICES = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"]
 # Within the namespaces, a program can write only to a /tmp of its own. It starts in `SCRATCH`.
 _TMP = "/tmp"
 SCRATCH = "/tmp/sandbox-home"
@@ -78,18 +77,6 @@ _UNDER_TMP = "/under-tmp"  # shows the libraries that the new /tmp covers, if Py
 _CAPABILITY_HEADER = (ctypes.c_uint32 * 2)(_LINUX_CAPABILITY_VERSION_3, 0)  # 0 is this process
 _NO_CAPABILITIES = (ctypes.c_uint32 * 6)()  # all zeros
 _LIBC = ctypes.CDLL(None, use_errno=True)
-
-
-def what_is_guarded(has_namespaces: bool, landlock: int) -> dict[str, bool]:
-    """Work out the answer of `protections()` from what this machine offers."""
-    return {
-        "files": has_namespaces or landlock > 0,
-        "network": has_namespaces,
-        "signals": has_namespaces or landlock >= _FIRST_VERSION_WITH_SIGNALS,
-        "processes": has_namespaces and (os.getuid() != 0 or _pid_max_is_per_namespace()),
-        "disk": has_namespaces,
-        "memory": ON_LINUX,
-    }
 
 
 def become_supervisor() -> None:
@@ -131,8 +118,9 @@ def _enter_new_root() -> None:
     """Build a read-only tree of programs, libraries and a few devices, and make it our `/`."""
     root = "/sys"  # any folder serves to build the new tree on: the mount is seen only here
     libc("mount", None, b"/", None, _MS_PRIVATE | _MS_REC, None)
+    old_mounts = _mounts()
     _mount_empty_folder(root)
-    for path in _READABLE + _DEVICES:
+    for path in READABLE + DEVICES:
         _mount_again(path, Path(root + path))
     package = root + os.path.dirname(os.path.dirname(__file__))
     if os.path.exists(package):  # pip put it among the libraries, with the samples' answers
@@ -143,7 +131,9 @@ def _enter_new_root() -> None:
         os.makedirs(root + folder, exist_ok=True)
     Path(root + "/dev/stdin").touch(mode=0)  # numpy looks for it before it calls `_open_file`
     os.symlink(SCRATCH, root + "/dev/shm")  # multiprocessing keeps its locks there
-    _make_read_only(root)
+    for mount in _mounts() - old_mounts:
+        with contextlib.suppress(FileNotFoundError):  # a later mount has covered it
+            _make_read_only(mount)
     os.chroot(root)
     os.chdir("/")
 
@@ -165,19 +155,21 @@ def _mount_again(path: str, place: Path) -> None:
     libc("mount", os.fsencode(path), bytes(place), None, _MS_BIND | _MS_REC, None)
 
 
-def _make_read_only(folder: str) -> None:
-    """Forbid writing to every mount at or below a folder."""
-    attributes = _struct(_MOUNT_ATTR_RDONLY, 0, 0, 0)  # the first field holds the flags to set
-    size = ctypes.sizeof(attributes)
-    base_folder = -1  # an absolute path needs none
-    path = folder.encode()
-    libc("syscall", _SYS_MOUNT_SETATTR, base_folder, path, _AT_RECURSIVE, attributes, size)
+def _mounts() -> set[bytes]:
+    return set(Path("/proc/self/mountinfo").read_bytes().splitlines())
+
+
+def _make_read_only(mount: bytes) -> None:
+    """Forbid writing to the mount that this line of mountinfo describes."""
+    place = mount.split()[4].decode("unicode_escape").encode("latin-1")  # a space is in octal
+    kept_flags = os.statvfs(place).f_flag & _MS_NOSUID_NODEV_NOEXEC  # we may not clear these
+    libc("mount", None, place, None, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | kept_flags, None)
 
 
 def mount_scratch() -> None:
     """Take a /tmp and shared memory that vanish with the last process that has them."""
     libc("unshare", _CLONE_NEWNS | _CLONE_NEWIPC)
-    options = f"size={_MAX_DISK_BYTES},nr_inodes={_MAX_FILES}"
+    options = f"size={MAX_DISK_BYTES},nr_inodes={_MAX_FILES}"
     _mount_empty_folder(_TMP, options.encode())
     os.mkdir(SCRATCH)
     for name in os.listdir(_UNDER_TMP):
@@ -203,21 +195,17 @@ def enter_landlock(scratch: str, version: int) -> None:
     # A right is a bit. We name all that this version knows; what no rule then grants is denied.
     right_count = _FILE_RIGHTS_BY_VERSION.get(version, _FILE_RIGHTS_OF_LATER_VERSIONS)
     all_file_rights = (1 << right_count) - 1
-    network_rights = 0
-    if version >= _FIRST_VERSION_WITH_TCP:
-        network_rights = _LANDLOCK_ACCESS_NET_BIND_TCP | _LANDLOCK_ACCESS_NET_CONNECT_TCP
-    scopes = 0
-    if version >= _FIRST_VERSION_WITH_SIGNALS:
-        scopes = _LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET | _LANDLOCK_SCOPE_SIGNAL
+    scopes = _LANDLOCK_SCOPE_SIGNAL if version >= FIRST_LANDLOCK_WITH_SIGNALS else 0
+    network_rights = 0  # seccomp denies every socket
     denied = _struct(all_file_rights, network_rights, scopes)
     ruleset = libc("syscall", _SYS_LANDLOCK_CREATE_RULESET, denied, ctypes.sizeof(denied), 0)
 
     grants = {}
-    for path in _READABLE:
+    for path in READABLE:
         grants[path] = _LANDLOCK_ACCESS_FS_EXECUTE | _LANDLOCK_ACCESS_FS_READ_FILE
         if os.path.isdir(path):
             grants[path] |= _LANDLOCK_ACCESS_FS_READ_DIR
-    for path in _DEVICES:
+    for path in DEVICES:
         grants[path] = _LANDLOCK_ACCESS_FS_READ_FILE | _LANDLOCK_ACCESS_FS_WRITE_FILE
     grants[scratch] = all_file_rights
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .linux import libc
+from .linux import FIRST_LANDLOCK_WITH_SIGNALS, libc
 
 STDERR = 2
 
@@ -97,6 +97,17 @@ def adapt_python(landlock: int) -> None:
 
     if landlock:
         _keep_semaphores_in_memory()
+    if 0 < landlock < FIRST_LANDLOCK_WITH_SIGNALS:
+        # seccomp lets a call signal none of its own processes, and a Pool would wait for them. So
+        # multiprocessing takes one that it terminates for dead. It ends with the call.
+        process: Any = importlib.import_module("multiprocessing.popen_fork").Popen
+        process._send_signal = lambda self, number: setattr(self, "returncode", -number)
+    if sys.platform == "darwin" or sys.version_info >= (3, 14):
+        # There, multiprocessing would by default import the program again, and it is in no file.
+        multiprocessing: Any = importlib.import_module("multiprocessing")
+        set_method = functools.partial(multiprocessing.set_start_method, force=True)
+        multiprocessing.set_start_method = set_method  # the program may call it too
+        set_method("fork")
 
 
 def _open_file(real_open: Callable[..., Any], /, file: Any, *arguments: Any, **options: Any) -> Any:

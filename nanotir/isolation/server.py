@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import linux, script
+from . import linux, script, seccomp
 
 MAX_MESSAGE_BYTES = 64  # between trainer and worker: a timeout one way, a status the other
 
@@ -31,18 +31,19 @@ _Supervise = Callable[["Worker", list[int], float], tuple[int, bool]]
 
 
 def serve(supervise: _Supervise, descriptor: str, temp_folder: str, *preload: str) -> None:
-    """Be the server: tell the trainer what is guarded, then fork a worker whenever it asks."""
+    """Be the server: tell the trainer how we confine calls, then fork a worker when it asks."""
     trainer = socket.socket(fileno=int(descriptor))
     has_namespaces = linux.ON_LINUX and _namespaces_work()
-    landlock = linux.landlock_version() if linux.ON_LINUX and not has_namespaces else 0
-    guarded = linux.what_is_guarded(has_namespaces, landlock)
+    landlock = 0
+    if linux.ON_LINUX and not has_namespaces and seccomp.is_available():
+        landlock = linux.landlock_version()
     script.adapt_python(landlock)
     _import_ahead(preload)
     with contextlib.suppress(OSError):  # if memory runs out, end us and not the trainer
         Path("/proc/self/oom_score_adj").write_text("1000")
     gc.freeze()  # or a collection would touch, and so copy, every page that a child shares with us
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # workers that end need no waiting for
-    trainer.send(json.dumps(guarded).encode())
+    trainer.send(json.dumps([has_namespaces, landlock]).encode())
     while True:
         _, descriptors, _, _ = socket.recv_fds(trainer, bufsize=1, maxfds=1)
         if not descriptors:  # the trainer has gone
@@ -127,6 +128,7 @@ class Worker:
             linux.drop_capabilities()
         if self._landlock:
             linux.enter_landlock(self._scratch, self._landlock)
+            seccomp.enter_seccomp(self._landlock)
 
     def _set_up(self) -> None:
         """Enter the namespaces, and take charge of every process that a call may start."""
@@ -164,7 +166,7 @@ def _namespaces_work() -> bool:
 
 
 def _try_namespaces() -> None:
-    os.close(script.STDERR)  # a failure is no news here: the trainer is told what is missing
+    os.close(script.STDERR)  # a failure is no news here: the probe will find what is missing
     linux.enter_namespaces()
     linux.mount_scratch()
 

@@ -39,11 +39,12 @@ def load_toolbox(cfg: Config) -> Toolbox:
 def load_agent(cfg: Config, chat: Chat, problems: Iterable[Problem] = ()) -> Agent:
     """Start the sampler and the sandbox. Pass any `problems` that exceed --max-prompt-tokens."""
     toolbox = load_toolbox(cfg)
+    sandbox = start_sandbox(cfg, toolbox)  # before the sampler, which is slow to load
     sampler = _load_sampler(cfg, episode_tokens(cfg, chat, problems))
     return Agent(
         chat,
         sampler,
-        start_sandbox(cfg, toolbox),
+        sandbox,
         max_tokens=cfg.max_response_tokens,
         max_calls=cfg.max_calls,
         deterministic=cfg.deterministic,

@@ -1,6 +1,6 @@
 """The run folder.
 
-    config.json     every setting, package versions, the format version
+    config.json     every setting, package versions, the format version, what the sandbox guarded
     metrics.jsonl   a line for each RL step
     eval.json       held-out scores of each stage
     evals.jsonl     held-out scores along the way
@@ -140,8 +140,8 @@ class RunLog:
         """Say whether the folder holds the model of the last step that `cfg` asks for."""
         return (self.folder / "model").exists() and not self._is_extended(cfg)
 
-    def start(self, cfg: Config) -> None:
-        """Create the folder, or take it up again, and record the settings."""
+    def start(self, cfg: Config, guarded: dict[str, bool] | None = None) -> None:
+        """Create the folder, or take it up again. Record the settings and the sandbox's guards."""
         gather(None)  # wait until every rank has checked the folder as it was
         if self._new_name is not None:
             claimed = _claim(self.folder, self._new_name) if RANK == 0 else None
@@ -158,6 +158,7 @@ class RunLog:
                 "versions": _versions(),
                 "data": self.digests,
                 "code": self._code,
+                "sandbox": [*self.saved.get("sandbox", []), guarded],  # one entry for each start
                 "script": self._script,
                 "id": run_id,
                 **asdict(cfg),

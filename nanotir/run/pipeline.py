@@ -47,6 +47,7 @@ from nanotir.run.held_out import (
 from nanotir.run.progress import evaluation_size, evaluations_from
 from nanotir.run.saved_model import save_model, warn_of_other_format
 from nanotir.run.steps import evaluate_policy
+from nanotir.sandbox import Sandbox
 
 # These two are sft.py's `make_examples` and `sft`.
 _MakeExamples = Callable[[list[Trajectory], Chat, Collection[str], Config], list[Row]]
@@ -60,6 +61,8 @@ class Pipeline:
         """Read and check all the data. No weights are loaded yet, and nothing is written."""
         self.log = log
         self.cfg = cfg
+        with Sandbox():  # it refuses a system on which the model's code would not be confined
+            pass
         problems = all_rows(log.load("problems", cfg))
         self.eval_sets: dict[str, list[Problem]] = log.load("eval_problems", cfg)
         trajectories = all_rows(log.load("trajectories", cfg))
@@ -142,7 +145,7 @@ class Pipeline:
         cfg, log = self.cfg, self.log
         self.agent = load_agent(cfg, self._chat, all_rows(self.eval_sets))
         self.agent.sampler.sleep()
-        log.start(cfg)
+        log.start(cfg, self.agent.sandbox.protections())
         if self._own_part and RANK == 0:
             write_json_lines(log.folder / "held_out.jsonl", map(asdict, self._own_part))
         self.policy = load_policy(self._newest_model(), cfg)
