@@ -12,11 +12,14 @@ For the flags of a command, run `python curate.py COMMAND --help`.
 """
 
 import argparse
+import json
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+from nanotir import migration
 from nanotir.curation import teacher
 from nanotir.curation.collect import STOPPED, collect
 from nanotir.curation.inputs import distinct_problems
@@ -24,11 +27,12 @@ from nanotir.curation.mix import mix_files
 from nanotir.curation.rank import rank
 from nanotir.curation.stitch import stitch_file
 from nanotir.errors import checking_input, exit_on_error
+from nanotir.files import locked_folder
 from nanotir.flags import given_settings, parse_config
-from nanotir.ranks import RANKS, joined, stoppable
+from nanotir.ranks import RANKS, joined, on_rank_zero, stoppable
 from nanotir.recipes import Config
-from nanotir.rl.sweep import filter_problems
-from nanotir.run.agent import load_agent, load_chat
+from nanotir.rl.sweep import filter_problems, saved_settings
+from nanotir.run.agent import load_agent, load_chat, with_prompt_for
 from nanotir.run.saved_model import config_for_model
 
 
@@ -37,31 +41,29 @@ def _filter(args: argparse.Namespace, cfg: Config) -> None:
     if args.k < 2:
         raise ValueError("one sample is always or never right. Pass --k 2 or more.")
     problems, digest = distinct_problems(args.problems, args.limit, cfg)
+    cfg = with_prompt_for(problems, cfg, saved_settings(args.out))
     agent = load_agent(cfg, load_chat(cfg), problems)
     with agent.sandbox, stoppable(STOPPED):
         filter_problems(agent, problems, digest, args.k, cfg, args.out)
     agent.sampler.close()
 
 
-def _count(text: str) -> int:
-    """Parse the value of a flag that must be a whole number from 1 up."""
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError("it is a count. Pass 1 or more")
-    return int(text)
+def _at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
+    """Return the parser of a flag whose value is a finite number from `least` up."""
+
+    def number(text: str) -> float:
+        if not least <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"pass {least} or more")
+        return kind(text)
+
+    return number
 
 
-def _whole_number(text: str) -> int:
-    """Parse the value of a flag that must be a whole number from 0 up."""
-    if not text.isdigit():
-        raise argparse.ArgumentTypeError("it is a count. Pass 0 or more")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    """Parse the value of a flag that is a time."""
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError("it is a time in seconds. Pass more than 0")
-    return float(text)
+def _json_object(text: str) -> dict[str, Any]:
+    """Parse the value of a flag that is a JSON object."""
+    if not text.lstrip().startswith("{"):
+        raise argparse.ArgumentTypeError('it is a JSON object, as in {"top_p": 0.9}')
+    return json.loads(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -85,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = "keep the best trajectories"
     command = add_command("rank", rank, summary)
     _add_trajectory_flags(command)
-    command.add_argument("--top", type=_count, required=True, help="how many to keep")
+    command.add_argument("--top", type=_at_least(1), required=True, help="how many to keep")
     command.add_argument("--prm", help="a process reward model (default: a heuristic)")
     command.add_argument(
         "--trust-remote-code", action="store_true", help="let the PRM's own code run"
@@ -106,10 +108,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_sampling_flags(command: argparse.ArgumentParser, default_k: int) -> None:
-    command.add_argument("--limit", type=_count, help="use only the first rows")
+    command.add_argument("--limit", type=_at_least(1), help="use only the first rows")
     command.add_argument("--model", required=True, help="a Hub id or a folder")
     command.add_argument("--problems", required=True)
-    command.add_argument("--k", type=_count, default=default_k, help="samples per problem")
+    command.add_argument("--k", type=_at_least(1), default=default_k, help="samples per problem")
 
 
 def _add_server_flags(command: argparse.ArgumentParser) -> None:
@@ -121,14 +123,20 @@ def _add_server_flags(command: argparse.ArgumentParser) -> None:
         "that it serves",
     )
     flags.add_argument(
+        "--extra-body",
+        type=_json_object,
+        metavar="JSON",
+        help="""more fields for each request, as in '{"reasoning_effort": "low"}'""",
+    )
+    flags.add_argument(
         "--retries",
-        type=_whole_number,
+        type=_at_least(0),
         default=12,
         help="after a 429, a 5xx or a lost connection (default: 12, which takes about a minute)",
     )
     flags.add_argument(
         "--request-timeout",
-        type=_seconds,
+        type=_at_least(0.001, float),
         default=1800.0,
         metavar="SECONDS",
         help="how long one turn may take (default: 1800)",
@@ -136,7 +144,7 @@ def _add_server_flags(command: argparse.ArgumentParser) -> None:
 
 
 def _add_trajectory_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--limit", type=_count, help="use only the first rows")
+    command.add_argument("--limit", type=_at_least(1), help="use only the first rows")
     command.add_argument("--trajectories", required=True)
 
 
@@ -148,7 +156,7 @@ def _served_config(model: str, flags: list[str]) -> Config:
     defaults = {} if names_recipe else teacher.DEFAULTS
     # The calls are the server's own, and the overlong penalty is RL's. Neither may be in the way.
     overrides = ["--call-format", "hermes", "--overlong-buffer", "0"]
-    return replace(parse_config([*flags, *overrides], defaults), model=model)
+    return parse_config([*flags, *overrides, f"--model={model}"], defaults)
 
 
 def _main() -> None:
@@ -162,10 +170,14 @@ def _main() -> None:
             cfg = parse_config(other_flags)
         if cfg.dry_run:
             raise ValueError("--dry-run belongs to train.py. To try things out, pass --limit 1.")
+    with joined(cfg.collective_timeout, cfg.deterministic), checking_input(), ExitStack() as stack:
+        lock = args.out.with_name(f".{args.out.name}.lock")
+        on_rank_zero(lambda: stack.enter_context(locked_folder(lock, owner=args.out)))
         if args.out.exists():
             raise FileExistsError(f"{args.out} exists, and is never overwritten. Pass a new --out.")
-    with joined(cfg.collective_timeout, cfg.deterministic), checking_input():
-        args.run(args, cfg)
+        args.run(
+            args, migration.as_begun(saved_settings(args.out), cfg, given_settings(other_flags))
+        )
 
 
 if __name__ == "__main__":

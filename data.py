@@ -10,8 +10,6 @@ data set written as id[:config][:split]. The parsing is in nanotir/readers/. To 
 """
 
 import random
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -20,10 +18,8 @@ from typing import Any
 from nanotir.readers import show
 from nanotir.readers.files import RowHook, Source, convert_rows
 from nanotir.readers.messages import trajectory_from_row
+from nanotir.readers.overlap import is_among, repeat_marks
 from nanotir.readers.problems import problem_from_row
-
-# White space, and the marks that LaTeX puts around maths: $ \( \) \[ \]
-_SPACES_AND_MATHS_MARKS = re.compile(r"\s|\$|\\[()\[\]]")
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ def load_problems(
     source: Source,
     columns: Sequence[str] = (),  # for unusual column names, entries such as "answer=Result"
     *,
-    skip_bad_rows: bool = False,  # leave out and count up to two or 1%, whichever is more
+    skip_bad_rows: bool = False,  # leave out and count up to two or 5%, whichever is more
     on_row: RowHook | None = None,  # sees each raw row; a run hashes them, to notice an edit
 ) -> list[Problem]:
     """Return every problem in a source, or raise a ValueError that names the bad row."""
@@ -77,31 +73,27 @@ def load_trajectories(
     return [Trajectory(**fields) for fields in rows]
 
 
-def question_key(question: str) -> str:
-    """Reduce a question to a key, so that "What is $2+3$?" and "what is 2 + 3?" count as one."""
-    text = unicodedata.normalize("NFC", question).casefold()
-    return _SPACES_AND_MATHS_MARKS.sub("", text)
-
-
 def choose_problems(
     problems: Sequence[Problem],
     held_out: Collection[str] = (),  # the question keys of the evaluation problems
     is_too_long: Callable[[Problem], bool] | None = None,
 ) -> tuple[list[Problem], Counter[str]]:
     """Return the problems to train on, and how many were dropped for each reason."""
-    kept: dict[str, Problem] = {}
+    kept = []
+    seen: set[tuple[str, ...]] = set()
     dropped: Counter[str] = Counter()
     for problem in problems:
-        key = question_key(problem.question)
-        if key in held_out:  # training on it would make the evaluation a test of memory
-            dropped["in an evaluation set"] += 1
-        elif key in kept:
+        marks = repeat_marks(problem.question, problem.answer)
+        if marks & seen:
             dropped["repeated"] += 1
+        elif is_among(problem.question, held_out):  # or evaluation would be a test of memory
+            dropped["in an evaluation set"] += 1
         elif is_too_long is not None and is_too_long(problem):
             dropped["over --max-prompt-tokens"] += 1
         else:
-            kept[key] = problem
-    return list(kept.values()), dropped
+            kept.append(problem)
+            seen |= marks
+    return kept, dropped
 
 
 def draw_problems(problems: list[Problem], start: int, count: int, seed: int) -> list[Problem]:

@@ -22,9 +22,10 @@ from nanotir.errors import checking_input, exit_on_error
 from nanotir.ranks import gather, joined
 from nanotir.recipes import Config
 from nanotir.rl.evaluation import evaluate
-from nanotir.run.agent import load_agent, load_chat
+from nanotir.run.agent import load_agent, load_chat, with_prompt_for
 from nanotir.run.ask import ask
 from nanotir.run.folder import RunLog, all_rows
+from nanotir.run.held_out import unseen_sets
 from nanotir.run.saved_model import config_for_model
 
 
@@ -82,14 +83,20 @@ def _ask(question: str, cfg: Config) -> None:
 def _run(cfg: Config) -> None:
     with checking_input():
         log = RunLog(cfg.out, "eval")
-        sets = log.load("eval_problems", cfg)
-        if not sets or cfg.dry_run:
-            raise ValueError("there is nothing to evaluate. Pass --problems FILE and no --dry-run.")
-        log.check(cfg)
-        agent = load_agent(cfg, load_chat(cfg), all_rows(sets))
-        log.start(cfg, agent.sandbox.protections())
-    with log, agent.sandbox:
-        scores, records = evaluate(agent, sets, cfg, "evaluate")
+    with log:
+        with checking_input():
+            sets = log.load("eval_problems", cfg)
+            if not sets or cfg.dry_run:
+                raise ValueError("there is nothing to evaluate. Pass --problems and no --dry-run.")
+            # A model's accuracy on its own training problems may be asked for, but is named so.
+            trained_on = {f"{name} (trained on)": problems for name, problems in sets.items()}
+            sets = unseen_sets(sets, cfg.model) or trained_on
+            cfg = with_prompt_for(all_rows(sets), cfg, log.saved)
+            log.check(cfg)
+            agent = load_agent(cfg, load_chat(cfg), all_rows(sets))
+            log.start(cfg, agent.sandbox.protections())
+        with agent.sandbox:
+            scores, records = evaluate(agent, sets, cfg, "evaluate")
         log.write_episodes("eval", records)
         log.write_eval(scores)
 

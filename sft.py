@@ -23,12 +23,13 @@ from tqdm import tqdm
 
 from nanotir.chat import Chat
 from nanotir.console import report_examples
-from nanotir.data import Trajectory, question_key
+from nanotir.data import Trajectory
 from nanotir.flags import run_command
 from nanotir.model_checks import check_model
 from nanotir.packing import Row, micro_batches
 from nanotir.policy import Policy
 from nanotir.ranks import sum_over_ranks
+from nanotir.readers.overlap import is_among
 from nanotir.recipes import Config
 from nanotir.reward import grade
 from nanotir.run.checkpoint import Checkpoint
@@ -114,7 +115,7 @@ def make_examples(
             dropped["no final reply"] += 1
         elif trajectory.answer is not None and not grade(last["content"], trajectory.answer):
             dropped["the boxed answer is wrong or missing"] += 1
-        elif any(question_key(question) in held_out for question in questions):
+        elif any(is_among(question, held_out) for question in questions):
             dropped["in an evaluation set"] += 1
         elif len(tokens) > max_tokens:
             dropped[f"over {max_tokens} tokens, see --sft-max-tokens"] += 1

@@ -170,7 +170,7 @@ def reward_terms(episode: Episode, verdict: Verdict, cfg: Config) -> dict[str, f
         length=episode.response_length,
         max_length=cfg.max_response_tokens,
         overlong_buffer=cfg.overlong_buffer,
-        tool_bonus=cfg.tool_bonus,
+        tool_bonus=0 if verdict.is_score else cfg.tool_bonus,  # it could reorder your own scores
         tool_bonus_cap=cfg.tool_bonus_cap,
         tool_bonus_when_right=cfg.tool_bonus_when_right,
     )

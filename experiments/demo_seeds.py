@@ -36,6 +36,7 @@ def right_by_problem(folder: Path, seed: int, with_control: bool) -> dict[str, n
     files = {stage: demo / f"episodes/eval-{stage}.jsonl" for stage in ("base", "sft", "rl")}
     if with_control:
         flags = ["--trajectories", "None", "--eval-problems", "None", "--shuffle-rewards"]
+        flags += ["--size", "demo"]  # the demo's budgets, although the model is named
         model = run("train.py", control, "model", "--seed", seed, "--model", demo / "sft", *flags)
         files["control"] = run(
             "evaluate.py", control / "eval", "episodes/eval.jsonl", "--seed", seed, "--model", model

@@ -19,9 +19,7 @@ def results_table(rows: dict[str, dict[str, Any]]) -> str:
     """Return a table with a line for each named set of scores, as `evaluate` returns them."""
     first_row = next(iter(rows.values()))
     k = first_row["k"]
-    scores = (
-        ("avg", "pass", "maj") if k > 1 else ("avg",)
-    )  # with one sample, the three are the same
+    scores = ("avg", "pass", "maj") if k > 1 else ("avg",)  # with k = 1, the three are the same
     name_width = max(len(name) for name in rows)
 
     header = " " * name_width
@@ -38,8 +36,14 @@ def results_table(rows: dict[str, dict[str, Any]]) -> str:
         line += f"{row['tool_calls']:7.2f}"
         line += f"{row['tool_success']:10.0%}"
         line += f"{row['tokens_per_turn']:13.0f}"
-        lines.append(line)
+        lines.append(line + cut_off_note(row))
     return "\n".join(lines)
+
+
+def cut_off_note(scores: dict[str, Any]) -> str:
+    """Return what to say beside a score that --max-response-tokens may have lowered."""
+    share = scores.get("truncated", 0)
+    return f" ({share:.0%} of episodes ran out of tokens)" if share >= 0.01 else ""
 
 
 def selection_summary(what: str, kept: int, dropped: dict[str, int]) -> str:
@@ -67,7 +71,8 @@ def report_examples(
 ) -> None:
     """Say how many trajectories SFT uses, and warn if they would prepare the model badly for RL."""
     report_selection(f"Trajectories in {cfg.trajectories}", len(examples), dropped)
-    if cfg.tool and not any(_has_call(trajectory) for trajectory in trajectories):
+    roles = {message["role"] for trajectory in trajectories for message in trajectory.messages}
+    if cfg.tool and "tool" not in roles:
         print("warning: none of them has a call that we know, so SFT will not teach the tool.")
 
     too_long = 0
@@ -81,10 +86,6 @@ def report_examples(
             f"warning: {too_long} of them are longer than an episode may be, so a model that "
             f"imitates them gets cut off. Raise --max-response-tokens ({cfg.max_response_tokens})."
         )
-
-
-def _has_call(trajectory: Any) -> bool:
-    return any(message["role"] == "tool" for message in trajectory.messages)
 
 
 def tally(rows: Sequence[Mapping[str, Any]], key: str) -> str:

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +19,49 @@ def write_atomically(target: Path) -> Iterator[Path]:
     try:
         yield unfinished
     except OSError as error:
-        _remove(unfinished)  # on a full disk, it holds the space that the next try needs
+        shutil.rmtree(unfinished, ignore_errors=True)  # on a full disk, the next try needs the room
+        with suppress(OSError):
+            unfinished.unlink()
         raise _cannot_write(target, error) from error
     if unfinished.is_dir():
         shutil.rmtree(target, ignore_errors=True)  # a rename replaces a file, but no full folder
     unfinished.replace(target)
 
 
+@contextmanager
+def locked_folder(folder: Path, owner: Path) -> Iterator[None]:
+    """Keep other processes out of `owner`, by a lock on `folder`, until the block or we end.
+
+    The folder is made if it is missing, and removed again if it is then still empty.
+    """
+    import fcntl  # not at the top, so that ranks.py can first tell Windows users what to do
+
+    if folder.is_file():
+        raise FileExistsError(f"{folder} is in use, and is never overwritten. Pass a new --out.")
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(descriptor), folder.stat()):  # removed and made anew
+                raise BlockingIOError
+        except (BlockingIOError, FileNotFoundError):
+            raise FileExistsError(f"a run is going on in {owner}. Stop it first.") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                for path in made:
+                    path.rmdir()
+
+
 def unfinished_path(target: Path) -> Path:
     """Return where `write_atomically` keeps `target` while it is being written."""
     return target.with_name(f".{target.name}.partial")
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def read_json_object(file: Path) -> dict[str, Any]:

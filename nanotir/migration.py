@@ -15,10 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from nanotir.data import Problem, draw_problems, question_key
+from nanotir.data import Problem, draw_problems
 from nanotir.errors import InputError
 from nanotir.files import Digest, read_json_object
+from nanotir.readers.overlap import squeezed
 from nanotir.recipes import RECIPES, Config, get_recipe
+from nanotir.sizes import OWN_BUDGETS
 from nanotir.validation import as_saved
 
 FORMAT_VERSION = 3
@@ -53,13 +55,20 @@ def as_begun(saved: dict[str, Any], cfg: Config, given: Collection[str] = ()) ->
         is_users_choice = differs or name in given
         if saved.get(name, former) == former and not is_users_choice:
             kept[name] = _FORMER_VALUES[name]
+    # Once, a run with its own model or data had the demo's limits too.
+    for name, lifted in (OWN_BUDGETS | {"sft_max_steps": None}).items():
+        had_the_demos = saved.get(name) == getattr(Config, name)
+        if had_the_demos and name not in given and getattr(cfg, name) == lifted:
+            kept[name] = saved[name]
+    if "max_response_tokens" in kept and "overlong_buffer" not in saved:  # a progress file has none
+        kept["overlong_buffer"] = 0
     return replace(cfg, **kept)
 
 
 def data_digest(script: str, setting: str, rows: Sequence[Any]) -> str:
     """Return the hash that an old run of `script` has for these problems or trajectories."""
     if script == "sft" and setting == "eval_problems":  # it needed only their questions
-        return str(Digest(sorted({question_key(problem.question) for problem in rows})))
+        return str(Digest(sorted({squeezed(problem.question) for problem in rows})))
     return str(Digest(map(_old_fields, rows)))
 
 

@@ -65,10 +65,15 @@ def check_layers(name: str, config: Any) -> None:
             if kind not in ("attention", "full_attention", "sliding_attention"):
                 raise ValueError(f"{name} has layers of the type {kind!r}, {refusal}")
     try:
-        with torch.device("meta"):  # shapes only, no memory
-            AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+        without_weights(config, attn_implementation="sdpa")
     except ValueError:
         raise ValueError(f"{name} has its own kind of attention, {refusal}") from None
+
+
+def without_weights(config: Any, **options: Any) -> Any:
+    """Build a model whose tensors have shapes, but take no memory."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, **options)
 
 
 def load_model(name: str, dtype: torch.dtype) -> Any:

@@ -15,7 +15,6 @@ It is right only for a model whose tokens meet in plain attention and nowhere el
 convolutional layer would read E as coming after D. model_checks.py refuses such a model.
 """
 
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -110,16 +109,9 @@ def micro_batches(
 
 def padded(rows: Sequence[Sequence[float]]) -> Tensor:
     """Stack lists into a (B, T) tensor, with zeros after the end of each shorter one."""
-    is_whole = all(
-        isinstance(row[0], int) and isinstance(sum(row), int) for row in rows if len(row)
-    )
-    code, dtype = ("q", np.int64) if is_whole else ("d", np.float32)
-    return _stacked([_array(row, code) for row in rows], dtype)
-
-
-def _array(numbers: Sequence[float], code: str) -> np.ndarray:
-    """Turn a list into int64 ("q") or float64 ("d"). torch.tensor takes 20 times as long."""
-    return np.frombuffer(struct.pack(f"{len(numbers)}{code}", *numbers), code)
+    arrays = [np.array(row) for row in rows]
+    is_whole = all(array.dtype.kind != "f" for array in arrays if len(array))
+    return _stacked(arrays, np.int64 if is_whole else np.float32)
 
 
 def _stacked(arrays: list[np.ndarray], dtype: type) -> Tensor:
@@ -206,45 +198,34 @@ def _cost(sequences: Sequence[list[int]]) -> float:
     return cost
 
 
-def _longest_shared(tokens: np.ndarray, others: list[np.ndarray]) -> tuple[int, int]:
-    """Return the length of the longest prefix that one of `others` shares, and which one it is."""
-    longest, which = 0, 0
-    for index, other in enumerate(others):
-        length = min(len(tokens), len(other))
-        differs = tokens[:length] != other[:length]
-        shared = int(differs.argmax()) if differs.any() else length
-        if shared > longest:
-            longest, which = shared, index
-    return longest, which
-
-
 def make_batch(sequences: Sequence[Row]) -> Batch:
     """Put all these sequences into one batch, in their order. No other rank takes part."""
-    placed: list[np.ndarray] = []  # the tokens of the sequences so far
+    placed: list[list[int]] = []  # the tokens of the sequences so far
     paths: list[np.ndarray] = []  # and their nodes
     row = []
     positions = []
     branches = []
     size = 0
     for sequence in sequences:
-        tokens = _array(sequence["tokens"], "q")
-        shared, sibling = _longest_shared(tokens, placed)
+        tokens = sequence["tokens"]
+        overlaps = [_shared_length(tokens, other) for other in placed]
+        shared = max(overlaps, default=0)
         new_nodes = len(tokens) - shared
         path = np.arange(size, size + new_nodes)
         if shared > 0:
-            path = np.concatenate([paths[sibling][:shared], path])
+            path = np.concatenate([paths[overlaps.index(shared)][:shared], path])
         if new_nodes > 0:
             branches.append((torch.from_numpy(path).to(best_device()), new_nodes))
         placed.append(tokens)
         paths.append(path)
-        row.append(tokens[shared:])
+        row += tokens[shared:]
         positions.append(np.arange(shared, len(tokens)))
         size += new_nodes
 
-    mask = _stacked([_array(sequence["mask"], "q") for sequence in sequences], bool)
+    mask = padded([sequence["mask"] for sequence in sequences]).bool()
     mask[:, 0] = False  # nothing predicts the first token
     return Batch(
-        tokens=torch.from_numpy(np.concatenate(row)).to(best_device()),
+        tokens=torch.from_numpy(np.array(row)).to(best_device()),
         positions=torch.from_numpy(np.concatenate(positions)).to(best_device()),
         branches=branches,
         nodes=_stacked(paths, np.int64),

@@ -7,11 +7,10 @@ tyro turns each field of `Config` into a flag, and the docstring under it into t
 add a setting, add a field.
 """
 
-from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from nanotir.sizes import SAMPLES, SIZES, Size, is_sample, scaled_down
+from nanotir.sizes import SAMPLES, SIZES, Size, is_sample, own_run_limits, scaled_down
 from nanotir.user_code import tool_name
 from nanotir.validation import check_settings, checked_value
 
@@ -80,7 +79,8 @@ class Config:
     max_prompt_tokens: int = 512
     """RL leaves out problems with longer prompts."""
     max_response_tokens: int = 144
-    """An episode's length budget, tool output included."""
+    """An episode's length budget, tool output included. With your own model or data, the demo's
+    becomes 1024."""
     max_calls: int = 3
     """An episode's call budget (N_max)."""
     budget_notice: str = ""
@@ -100,7 +100,8 @@ class Config:
     sft_epochs: int = 1
     """Passes over the trajectories."""
     sft_max_steps: int | None = 16
-    """Stop SFT after this many updates. Heavy SFT leaves RL nothing to explore."""
+    """Stop SFT after this many updates. Heavy SFT leaves RL nothing to explore. With your own
+    --trajectories, there is by default no limit."""
     sft_batch: int = 8
     """Trajectories per SFT update."""
     sft_lr: float = 1e-4
@@ -342,9 +343,9 @@ RECIPES = {
 
 # The demo's base model scores 0, which two problems of each kind show as well as all 210 do.
 _DEMO_BASE_PROBLEMS = 28
-# Give one of these, and the base score may be worth measuring. "no_tool" is the flag --no-tool.
+# Give one of these, and the base score may be worth measuring.
 _SHAPES_BASE_SCORE = set(
-    "model trajectories problems eval_problems hold_out tool no_tool tools call_format "
+    "model trajectories problems eval_problems hold_out tool tools call_format "
     "system_prompt plain_dialogue reply_start max_response_tokens eval_k eval_temperature "
     "reward_function".split()
 )
@@ -369,9 +370,7 @@ def get_recipe(name: str = "demo", size: Size | None = None, **settings: Any) ->
         settings["tools"] = _tool_entries(settings["tools"])
     types = Config.__annotations__
     changes = {setting: checked_value(setting, value, types) for setting, value in settings.items()}
-    has_tools, has_lora = bool(changes.get("tools")), bool(changes.get("lora_rank"))
-    implied = implied_settings(recipe, given=changes, has_tools=has_tools, has_lora=has_lora)
-    return replace(recipe, **implied | changes)
+    return replace(recipe, **implied_settings(recipe, changes) | changes)
 
 
 def _tool_entries(tools: Any) -> list[Any]:
@@ -380,15 +379,14 @@ def _tool_entries(tools: Any) -> list[Any]:
     return [tool_name(item) if callable(item) else item for item in items]
 
 
-def implied_settings(
-    recipe: Config, given: Collection[str], *, has_tools: bool, has_lora: bool
-) -> dict[str, Any]:
+def implied_settings(recipe: Config, given: dict[str, Any]) -> dict[str, Any]:
     """Return what follows from the settings that the user has `given`. A flag overrides it."""
-    implied: dict[str, Any] = {}
+    implied = own_run_limits(asdict(recipe), given)
+    has_lora = bool(given.get("lora_rank"))
     has_only_samples = all(map(is_sample, recipe.eval_problems or ()))
     if "problems" in given and "eval_problems" not in given and has_only_samples:
         implied["hold_out"] = True
-    if has_tools:
+    if given.get("tools"):
         implied["call_format"] = "hermes"
     if "lora_rank" in given and has_lora != bool(recipe.lora_rank):
         # A new adapter needs about 20 times the learning rate of full fine-tuning.

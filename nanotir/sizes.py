@@ -1,4 +1,4 @@
-"""What --size swaps into a recipe: a smaller model, with its data, budgets and learning rates."""
+"""What --size swaps into a recipe, and what replaces the demo's limits in your own run."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -84,6 +84,34 @@ _ONE_GPU_BASE: dict[str, Any] = {
     "updates_per_step": 1,
     "max_refills": 1,
 }
+
+
+# The demo's limits suit its own model and data. A run with any other gets these.
+OWN_BUDGETS: dict[str, Any] = {
+    "max_prompt_tokens": 1024,
+    "max_response_tokens": 1024,
+    "overlong_buffer": 256,
+    "max_calls": 8,
+    "sft_max_tokens": 4096,
+}
+
+
+def own_run_limits(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Lift the demo's limits if the `given` settings name a model or data of the user's own."""
+
+    def is_own(setting: str) -> bool:
+        sources = given.get(setting) or ()
+        return not all(map(is_sample, [sources] if isinstance(sources, str) else sources))
+
+    limits: dict[str, Any] = {}
+    if is_own("trajectories") and "smoke" not in (recipe["recipe"], recipe["size"]):
+        limits["sft_max_steps"] = None
+    is_default = recipe["recipe"] == "demo" and recipe["size"] is None
+    if is_default and any(map(is_own, ("model", "trajectories", "problems", "eval_problems"))):
+        limits |= OWN_BUDGETS
+        if "max_response_tokens" in given:  # the larger buffer might not fit
+            del limits["overlong_buffer"]
+    return limits
 
 
 def scaled_down(recipe: dict[str, Any], size: str) -> dict[str, Any]:

@@ -15,18 +15,18 @@ docstring, and its arguments are checked against that schema. Whatever goes wron
 back as text, as it does from the sandbox.
 
 A tool is your code, and it runs OUTSIDE the sandbox: in this process, with your files and your
-network, on arguments that the model chose. Each call has a thread, so many can run at once.
+network, on arguments that the model chose. user_thread.py says how its calls take turns.
 '''
 
-import asyncio
-import ctypes
 import inspect
+import re
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
-from threading import TIMEOUT_MAX, Thread
-from typing import Any, Literal, get_args, get_origin, get_type_hints, is_typeddict
+from functools import partial, wraps
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from jsonschema import Draft202012Validator, validators
 from transformers.utils import get_json_schema
@@ -34,9 +34,12 @@ from transformers.utils import get_json_schema
 from nanotir.chat import PYTHON
 from nanotir.sandbox import Result
 from nanotir.user_code import load_function, tool_name
+from nanotir.user_thread import OutOfTime, user_thread
 
 _Function = Callable[..., Any]
-_JSON_TYPES = (str, int, float, bool, list, tuple, dict, type(None), Any)
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
+_JSON_TYPES |= {list: "array", tuple: "array", dict: "object"}
+_TYPE_IN_DOCSTRING = re.compile(r"^(\s+\w+) \(.*?\):", re.MULTILINE)  # as in "peak (str): ..."
 
 
 class Toolbox:
@@ -50,7 +53,7 @@ class Toolbox:
     ) -> None:
         self._functions = dict(functions or {})
         self._schemas = {name: _schema(name, tool) for name, tool in self._functions.items()}
-        self._timeout = min(timeout, TIMEOUT_MAX)
+        self._timeout = timeout
         self._max_output = max_output
 
     @property
@@ -66,42 +69,27 @@ class Toolbox:
         """Start a call and return at once. The future holds a Result even if the call fails."""
         future: Future[Result] = Future()
         future.set_running_or_notify_cancel()
-        # A pool would not do: hung tools would fill it, and Python waits for a pool at exit.
-        waiter = Thread(target=lambda: future.set_result(self._run(name, arguments)), daemon=True)
-        try:
-            waiter.start()
-        except RuntimeError as error:  # the system has no more threads
-            future.set_result(self._failure(_describe(error)))
+        if name not in self._functions:
+            future.set_result(
+                self._failure(f"Unknown tool {name!r}. The named tools are {self.names}")
+            )
+        elif mistakes := _mistakes(arguments, self._schemas[name]):
+            future.set_result(self._failure(f"Bad arguments for {name}: {'; '.join(mistakes)}"))
+        else:
+            call = partial(self._functions[name], **deepcopy(arguments))  # the episode keeps them
+            running = user_thread().submit(lambda: _as_text(call()), self._timeout)
+            running.add_done_callback(lambda done: future.set_result(self._result(name, done)))
         return future
 
-    def _run(self, name: str, arguments: dict[str, Any]) -> Result:
-        """Make the call in a thread of its own, and wait for it until the timeout."""
-        results: list[Result] = []
-        worker = Thread(target=lambda: results.append(self._call(name, arguments)), daemon=True)
-        try:
-            worker.start()
-        except RuntimeError as error:
-            return self._failure(_describe(error))
-        worker.join(self._timeout)
-        if results:
-            return results[0]
-        _interrupt(worker)
-        message = f"TimeoutError: {name} ran for more than {self._timeout:g} seconds\n"
-        return Result(stdout="", stderr=message, ok=False, timed_out=True)
-
-    def _call(self, name: str, arguments: dict[str, Any]) -> Result:
-        """Check the arguments, call the function, and turn its value or its error into text."""
-        try:
-            if name not in self._functions:
-                return self._failure(f"Unknown tool {name!r}. The named tools are {self.names}")
-            if mistakes := _mistakes(arguments, self._schemas[name]):
-                return self._failure(f"Bad arguments for {name}: {'; '.join(mistakes)}")
-            value = self._functions[name](**deepcopy(arguments))  # the episode keeps the originals
-            if inspect.isawaitable(value):
-                value = asyncio.run(_await(value, 2 * self._timeout))
-            return Result(stdout=self._cut(str(value)), stderr="", ok=True, timed_out=False)
-        except BaseException as error:  # sys.exit() too
-            return self._failure(_describe(error))
+    def _result(self, name: str, done: Future[str]) -> Result:
+        """Turn a finished call's value, or its error, into text."""
+        error = done.exception()
+        if isinstance(error, OutOfTime):
+            message = f"TimeoutError: {name} ran for more than {self._timeout:g} seconds\n"
+            return Result(stdout="", stderr=message, ok=False, timed_out=True)
+        if error is not None:  # its type and message, as in the last line of a traceback
+            return self._failure("".join(traceback.format_exception_only(error)))
+        return Result(stdout=self._cut(done.result()), stderr="", ok=True, timed_out=False)
 
     def _failure(self, message: str) -> Result:
         return Result(stdout="", stderr=self._cut(message), ok=False, timed_out=False)
@@ -122,7 +110,7 @@ def load_tools(
     functions = {}
     for tool in entries:
         entry = tool_name(tool)
-        function = load_function("--tools", entry)
+        function = user_thread().submit(partial(load_function, "--tools", entry)).result()
         _, _, name = entry.rpartition(":")
         if name in functions or name == PYTHON:
             raise ValueError(f"--tools {entry}: there is a tool named {name} already. Rename it.")
@@ -156,24 +144,13 @@ _Validator = validators.extend(
 )
 
 
-async def _await(value: Awaitable[Any], limit: float) -> Any:
-    """Wait for an async tool. `_interrupt` cannot wake it, so it is cancelled after `limit`."""
-    return await asyncio.wait_for(value, limit)
+def _as_text(value: Any) -> Any:
+    """Return a tool's value as text or, for an async tool, an awaitable of that text."""
 
+    async def awaited() -> str:
+        return str(await value)
 
-def _describe(error: BaseException) -> str:
-    """Give an error's type and message, as the last line of a traceback does."""
-    return "".join(traceback.format_exception_only(error))
-
-
-def _interrupt(thread: Thread) -> None:
-    """Raise SystemExit in a thread, at its next line of Python.
-
-    Threads cannot be killed. But one left in an endless loop would slow all others for good.
-    """
-    if thread.ident is not None and thread.is_alive():
-        thread_id = ctypes.c_ulong(thread.ident)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(SystemExit))
+    return awaited() if inspect.isawaitable(value) else str(value)
 
 
 # From a function to its schema.
@@ -183,7 +160,15 @@ def _schema(name: str, function: _Function) -> dict[str, Any]:
     """Describe a function to the model, or say why it cannot be a tool."""
     try:
         _check_signature(function)
-        schema = get_json_schema(function)
+        untyped = wraps(function)(lambda: None)  # transformers reads no types in a docstring
+        untyped.__doc__ = _TYPE_IN_DOCSTRING.sub(r"\1:", function.__doc__ or "")
+        schema = get_json_schema(untyped)
+        hints = get_type_hints(function)
+        for argument, described in schema["function"]["parameters"]["properties"].items():
+            full = _type_schema(hints[argument])
+            if "required" in str(full):  # transformers leaves out the keys of a TypedDict
+                described.pop("type", None)
+                described |= full
     except Exception as error:
         raise ValueError(
             f"{name} cannot be a tool: {str(error).rstrip('.!')}. Write a function with a type "
@@ -206,14 +191,26 @@ def _check_signature(function: _Function) -> None:
             raise ValueError(f"its argument {name} cannot be passed by name")
         if name not in hints:
             raise ValueError(f"its argument {name} has no type hint")
-        if not _is_json_type(hints[name]):
-            raise ValueError(f"its argument {name} is a {hints[name]}, which JSON cannot hold")
+        try:
+            _type_schema(hints[name])
+        except KeyError:
+            cause = f"its argument {name} is a {hints[name]}, which JSON cannot hold"
+            raise ValueError(cause) from None
 
 
-def _is_json_type(hint: Any) -> bool:
-    """Say whether a hint is made of JSON's types, like `list[str] | None` and unlike `Path`."""
-    if get_origin(hint) is Literal or is_typeddict(hint):
-        return True
-    if get_origin(hint) is None:
-        return hint in _JSON_TYPES
-    return all(_is_json_type(part) for part in get_args(hint))
+def _type_schema(hint: Any) -> dict[str, Any]:
+    """Describe a hint that is made of JSON's types. Any other, such as `Path`, is a KeyError."""
+    kind, parts = get_origin(hint) or hint, get_args(hint)
+    if is_typeddict(hint):
+        keys = {key: _type_schema(part) for key, part in get_type_hints(hint).items()}
+        return {"type": "object", "properties": keys, "required": sorted(hint.__required_keys__)}
+    if kind is Literal:
+        return {"enum": list(parts)}
+    schemas = [_type_schema(part) for part in parts]
+    if kind in (Union, UnionType):
+        return {"anyOf": schemas}
+    if kind is list and parts:
+        return {"type": "array", "items": schemas[0]}
+    if kind is dict and parts:
+        return {"type": "object", "additionalProperties": schemas[1]}
+    return {} if hint is Any else {"type": _JSON_TYPES[kind]}

@@ -1,6 +1,5 @@
 """From "FILE.py:NAME" to the user's function, for --tools and --reward-function."""
 
-import ast
 import hashlib
 import importlib
 import inspect
@@ -90,35 +89,17 @@ def _source(function: _Function) -> str:
 @cache
 def _run_once(path: Path, content: bytes) -> ModuleType:
     """Run a file as a module. The content is in the cache's key, so an edit counts."""
-    # The file can import its neighbours. They come last, so that they hide none of our modules.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
     importlib.invalidate_caches()
-    tree = ast.parse(content, path)
 
     # The name is its own, since the file may well be called tools.py.
     module = ModuleType(f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and pickle look for it there
+    # While it loads, its neighbours come first, as for any script. Later they hide no library.
+    sys.path.insert(0, str(path.parent))
     try:
-        exec(compile(tree, path, "exec"), vars(module))
-    finally:  # a hidden neighbour may be why it failed
-        _warn_of_hidden_neighbours(path, tree)
+        exec(compile(content, path, "exec"), vars(module))
+    finally:
+        sys.path.remove(str(path.parent))
+        sys.path.append(str(path.parent))
     return module
-
-
-def _warn_of_hidden_neighbours(path: Path, tree: ast.Module) -> None:
-    """Warn if the file imports `data`, say, and did not get the data.py that lies beside it."""
-    names = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            names.add(node.module)
-    for name in sorted(names & sys.modules.keys()):
-        neighbour = path.with_name(f"{name}.py")
-        if "." in name or neighbour == path or not neighbour.is_file():
-            continue
-        found = getattr(sys.modules[name], "__file__", None)
-        if found is None or Path(found).resolve() != neighbour.resolve():
-            print(f"warning: in {path}, {name} is another module than {neighbour}. Rename that.")

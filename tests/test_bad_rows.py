@@ -48,9 +48,9 @@ def test_a_bad_line_is_refused_or_left_out(tmp_path, capsys, line, cause):
 
 @pytest.mark.parametrize(
     "n_good, n_bad, loads",
-    [(1, 2, True), (0, 1, False), (200, 3, False), (297, 3, True), (297, 4, False)],
+    [(1, 2, True), (0, 1, False), (40, 3, False), (57, 3, True), (57, 4, False)],
 )
-def test_more_than_two_rows_and_one_percent_stop_the_load(tmp_path, n_good, n_bad, loads):
+def test_more_than_two_rows_and_five_percent_stop_the_load(tmp_path, n_good, n_bad, loads):
     file = write_jsonl(tmp_path / "p.jsonl", [{"question": "Q"}] * n_bad + GOOD[:1] * n_good)
     if loads:
         assert len(load_problems(file, skip_bad_rows=True)) == n_good

@@ -329,7 +329,7 @@ def test_with_no_isolation_nothing_runs_unless_the_user_opts_out(
 
     monkeypatch.setenv("NANOTIR_UNCONFINED", "1")
     run("evaluate.py", *flags, "--limit", 1, "--max-response-tokens", 40)
-    (guarded,) = json.loads((tmp_path / "out/config.json").read_text())["sandbox"]
+    guarded = json.loads((tmp_path / "out/config.json").read_text())["sandbox"]
     assert [name for name, holds in guarded.items() if holds] == ["memory"]
 
 

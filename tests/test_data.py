@@ -11,7 +11,8 @@ import pytest
 from helpers import ROOT, read_jsonl, run_script, write_jsonl
 
 from nanotir.chat import call_message
-from nanotir.data import Problem, load_problems, load_trajectories, question_key
+from nanotir.data import Problem, load_problems, load_trajectories
+from nanotir.readers.overlap import question_key
 from nanotir.reward import is_correct
 
 ROWS = [{"question": "Café?\u2028Yes", "answer": "1"}, {"question": "Two?", "answer": 2}]
@@ -48,7 +49,7 @@ def test_a_short_file_keeps_its_one_special_character(tmp_path, capsys, encoding
         question = f"Caf{character}?"
         (tmp_path / name).write_bytes((layout % question).encode(encoding))
         assert load_problems(tmp_path / name) == [Problem(question, "1")]
-        has_note = "read as Windows-1252" in capsys.readouterr().err
+        has_note = "read as cp125" in capsys.readouterr().err
         assert has_note == (encoding == "cp1252" and character != "e")
 
 
@@ -64,7 +65,7 @@ def test_the_first_accent_may_be_on_the_last_line_of_a_long_file(tmp_path, encod
     "content, message",
     [
         (b"", "holds no rows"),
-        (LINES.encode() + b"\n\x81\n", "invalid start byte"),
+        (LINES.encode() + b"\n\x81\n", "line 3: not valid JSON"),
         (LINES.encode("utf-16")[:-1], "truncated data"),
         (gzip.compress(LINES.encode())[:-9], "not a whole gzip file"),
         (b"PK\x03\x04", "a workbook or an archive"),
@@ -359,3 +360,4 @@ def test_the_docs_convert_mint(public_data, tmp_path, monkeypatch):
     trajectories = load_trajectories("converted.jsonl")
     assert sum(any(m["role"] == "tool" for m in one.messages) for one in trajectories) > 20
     assert all("\\boxed{" in one.messages[-1]["content"] for one in trajectories)
+    assert not any("Assistant:" in m["content"] for one in trajectories for m in one.messages)

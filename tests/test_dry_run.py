@@ -9,17 +9,15 @@ from helpers import batch_of, read_jsonl, save_tiny_model, trajectory, write_jso
 from transformers import AutoConfig
 
 from nanotir.flags import parse_config
+from nanotir.model_checks import without_weights
 from nanotir.policy import LoraPolicy, Policy
-from nanotir.recipes import RECIPES, Config, get_recipe
-from nanotir.run.dry_run import _check_imports
+from nanotir.recipes import RECIPES, Config
 from nanotir.run.memory import (
     Workload,
     _activations,
     _memory_plan,
-    _peak,
     planned_dtype,
     print_verdict,
-    without_weights,
 )
 
 SHAPE_NAMES = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
@@ -57,7 +55,6 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(run, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "<|im_start|>user\nOne?" in printed
     assert "RL answers that the grader can read: 1 of 2\n    unreadable: '{2'" in printed
-    assert "can import: the standard library, numpy, scipy, sympy" in printed
     assert all(part in printed for part in ("weights", "optimizer", "activations", "KV cache"))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "p.jsonl"]
 
@@ -103,8 +100,6 @@ def verdict(capsys, flags, sampler):
 @pytest.mark.parametrize("sampler", ["vllm", "transformers"])
 @pytest.mark.parametrize("recipe", PAPERS)
 def test_every_recipe_fits_on_a_t4_at_size_gpu(capsys, recipe, sampler):
-    cfg = get_recipe(recipe, "gpu")
-    assert _peak(workload(cfg, sampler, [cfg.sft_max_tokens]), cfg, 1, T4) < 0.9 * T4
     flags = ["--recipe", recipe, "--size", "gpu", "--card-gb", "16"]
     assert "On 1 GPU it fits" in verdict(capsys, flags, sampler)
 
@@ -142,16 +137,10 @@ def test_the_verdict_is_for_this_card_unless_another_is_named(capsys, monkeypatc
     "has_gpu, has_bfloat16, expected",
     [(True, True, torch.bfloat16), (True, False, torch.float16), (False, False, torch.bfloat16)],
 )
-def test_the_card_says_what_auto_means(monkeypatch, capsys, has_gpu, has_bfloat16, expected):
+def test_the_card_says_what_auto_means(monkeypatch, has_gpu, has_bfloat16, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
     assert planned_dtype("auto") == expected
-    assert ("no GPU to ask" in capsys.readouterr().out) is not has_gpu
-
-
-def test_imports_are_tried_in_the_sandbox(capsys):
-    _check_imports(["json", "recipes"])  # we can import the second, but a model's code cannot
-    assert capsys.readouterr().out.endswith("library, json\nIt cannot import: recipes\n")
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_a_copied_model_keeps_its_prompt_format_and_budgets(run, tiny_model, tmp
 
     capsys.readouterr()
     run("evaluate.py", "--model", tiny_model, *QUICK, *flags)
-    assert "budgets: those of --recipe demo" in capsys.readouterr().out
+    assert "budgets: the defaults" in capsys.readouterr().out
     run("train.py", "--model", "copy", *data, "--dry-run")
     assert "copy was trained with --call-format 'hermes'" in capsys.readouterr().out
 

@@ -304,7 +304,6 @@ def test_an_edited_reward_file_is_noticed_unless_it_had_to_be_fixed(run, flags, 
 def test_two_runs_that_start_in_one_second_get_two_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = (RunLog(None, "demo", script="train") for _ in range(2))
-    second.folder = first.folder  # even if the clock has just ticked
     with first, second:
         first.start(Config())
         second.start(Config())

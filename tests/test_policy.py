@@ -44,15 +44,19 @@ def test_the_third_in_a_row_ends_the_training(tiny_model, kind, flag):
 
 def test_settings_are_saved_with_the_model_and_a_failed_save_keeps_both(tiny_model, tmp_path):
     policy, tokenizer, folder = Policy(tiny_model, torch.float32), tiny_tokenizer(), tmp_path / "m"
+
+    def settings(calls):
+        return lambda path: (path / "nanotir.json").write_text(json.dumps({"max_calls": calls}))
+
     policy.save(folder, tokenizer, [2])
     assert not (folder / "nanotir.json").exists()
-    policy.save(folder, tokenizer, [2], {"max_calls": 3})
+    policy.save(folder, tokenizer, [2], settings(3))
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # as a disk that fills up
     try:
         with pytest.raises(OSError, match="File too large") as raised:
-            policy.save(folder, tokenizer, [2], {"max_calls": 4})
+            policy.save(folder, tokenizer, [2], settings(4))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert raised.value.errno == errno.EFBIG and str(folder) in str(raised.value)

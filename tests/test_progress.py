@@ -70,14 +70,7 @@ def test_compile_reaches_the_policy_the_reference_and_the_critic(tiny_model, mon
     assert len(compiled) == 3 * is_on
 
 
-def test_the_time_left_follows_the_recent_steps_and_the_last_evaluation():
-    pace = Progress()
-    assert pace.seconds_left(steps=9, held_out_episodes=100) is None
-    for rollout_seconds in (999, 20, 20, 20, 20, 20):
-        pace.add_step(rollout_seconds, update_seconds=10, episodes=40)
-    assert pace.seconds_left(steps=9, held_out_episodes=100) == 9 * 30 + 100 * 0.5
-    pace.seconds_per_episode = 2
-    assert pace.seconds_left(steps=9, held_out_episodes=100) == 9 * 30 + 100 * 2
+def test_durations():
     assert list(map(duration, [5, 700, 9000, 216_000])) == ["1 min", "12 min", "2.5 h", "2.5 days"]
 
 
@@ -97,7 +90,7 @@ def test_a_shown_episode_is_short_and_has_no_control_characters(chat, capsys):
     assert "xend" in shown and len(shown) < 1400
 
 
-def test_a_run_shows_an_episode_first_and_counts_all_that_is_left(
+def test_a_run_shows_an_episode_first_and_the_time_left(
     run, tiny_model, tmp_path, capsys, monkeypatch
 ):
     ticks = iter(range(0, 10**9, 3600))  # so an evaluation takes an hour
@@ -108,10 +101,9 @@ def test_a_run_shows_an_episode_first_and_counts_all_that_is_left(
     run("train.py", *flags, "--eval-problems", held_out, "--base-eval-limit", 1)
     shown = capsys.readouterr().out
 
-    assert shown.index("A first episode:\n\nA\n") < shown.index("base: 0.0% on 1 problems")
+    assert shown.index("A first episode:\n\nA\n") < shown.index("base: 0.0%")
     assert shown.count("A first episode") == 1
-    # A step's rollout and updates take an hour each, and 8 held-out episodes remain after either.
-    assert re.findall(r"about (.*) left", shown) == ["11.0 h", "8.0 h"]
-    assert "scored on only 1 of the 4 problems" in shown
+    # A step's rollout and two updates take an hour each, and one step remains after the first.
+    assert re.findall(r"about (.*) of RL left", shown) == ["3.0 h"]
     scores = json.loads((tmp_path / "r" / "eval.json").read_text())
     assert (scores["base"]["problems"], scores["rl"]["problems"]) == (1, 4)

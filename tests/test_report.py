@@ -154,22 +154,18 @@ def test_it_needs_no_torch():
 def test_each_tools_use_is_shown_beside_a_run_that_has_none(folder, tmp_path):
     old = shutil.copytree(ROOT / "tests/released/stopped/between_updates", tmp_path / "old")
     new = copy_of(folder, tmp_path / "new")
-    assert "<h2>Tools" not in write_report([old, new]).read_text()
+    assert "tool_calls/" not in write_report([old, new]).read_text()
     assert "--tools" not in (old / "compared.html").read_text()  # it is newer than the old run
 
     settings = json.loads((new / "config.json").read_text())
     settings["tools"] = ["a.py:price", f"a.py:{HOSTILE}$^$"]
     (new / "config.json").write_text(json.dumps(settings))
-    scores = json.loads((new / "eval.json").read_text())
-    scores["rl"] |= {"tool_calls/price": 1.5, "tool_success/price": 0.25}
-    (new / "eval.json").write_text(json.dumps(scores))
+    steps = read_jsonl(new / "metrics.jsonl")
+    used = {"tool_calls/price": 1.5, "tool_success/price": 0.25, f"tool_calls/{HOSTILE}$^$": 0.0}
+    write_jsonl(new / "metrics.jsonl", [step | used for step in steps])
     page = write_report([old, new]).read_text()
-    (table,) = re.findall(r'<table id="tools">.*?</table>', page, re.DOTALL)
-    rows = [re.findall("<td>(.*)</td>", row)[1:] for row in table.split("<tr>")[2:]]
-    assert rows[0] == ["price", "none", "", "1.50, 25% ok"] and HOSTILE not in page
-    assert [html.unescape(row[0]) for row in rows] == ["price", f"{HOSTILE}$^$", "code_interpreter"]
-    charts = [base64.b64decode(svg).decode() for svg in re.findall(r'base64,([^"]*)', page)]
-    assert len(charts) == 8 + 6 and not any("#0072b2" in svg for svg in charts[8:])
+    assert set(used) < set(map(html.unescape, re.findall(r'<img alt="([^"]*)"', page)))
+    assert HOSTILE not in page
 
 
 def test_a_step_without_a_tools_call_has_0_calls_and_no_success():

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -23,6 +24,7 @@ from nanotir.tools import load_tools
 
 KEY = "sk-made-up-for-this-test"
 HANG_UP = "hang up"
+TRICKLE = "trickle"
 SHOP = '''
 def price(item: str) -> int:
     """Look up what an item costs.
@@ -73,7 +75,7 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.scripts, self.otherwise = {}, solves
-        self.requests, self.authorizations = [], set()
+        self.requests, self.authorizations, self.header_values = [], set(), set()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def asked(self, question):
@@ -89,12 +91,19 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         self.server.authorizations.add(self.headers["Authorization"])
+        self.server.header_values.update(self.headers.values())
         script = self.server.scripts.get(question_of(request))
         reply = script.pop(0) if script else self.server.otherwise(request)
         if not self.path.startswith("/v1/chat/completions"):
             reply = fails(404, "Not Found")
         if reply == HANG_UP:
             return
+        if reply == TRICKLE:
+            self.send_response(200)
+            self.end_headers()
+            while True:  # until the client hangs up
+                self.wfile.write(b"\n")
+                time.sleep(0.02)
         status, body, *headers = reply
         data = (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(status)
@@ -122,7 +131,7 @@ def ask(server, sandbox, tmp_path):
 
     def ask(*questions, url=None, retries=3, timeout=60, k=1, **settings):
         cfg = replace(Config(call_format="hermes", sampler_batch=4), **settings)
-        client = Server(url or server.url, cfg.model, cfg.temperature, retries, timeout)
+        client = Server(url or server.url, {"model": cfg.model}, retries, timeout)
         teacher = Teacher(client, sandbox, load_tools(cfg.tools), [], cfg)
         problems = [Problem(question, "42") for question in questions]
         return [attempt for _, attempt in teacher.attempts(problems, k, tmp_path / "out")]
@@ -430,7 +439,7 @@ def test_a_url_where_nothing_listens_stops_at_once(ask):
 @pytest.mark.parametrize("url", ["", "127.0.0.1:8000/v1", "http://", "http://127.0.0.1:port/v1"])
 def test_what_is_no_url_is_refused(url):
     with pytest.raises(ValueError, match="--base-url is no URL"):
-        Server(url, "big", 1.0, 0, 1)
+        Server(url, {}, 0, 1)
 
 
 def test_no_request_goes_to_another_server(server, ask, monkeypatch):
@@ -448,3 +457,30 @@ def test_without_the_client_the_error_says_what_to_install(server, run, tmp_path
     monkeypatch.setitem(sys.modules, "openai", None)
     with pytest.raises(SystemExit, match="pip install openai"):
         run("curate.py", *collect_flags(server, tmp_path, "Q"))
+
+
+@pytest.mark.parametrize(
+    "reply, advice",
+    [(fails(400, "context deadline exceeded"), "Check the server"), (fails(402), "your credit")],
+)
+def test_an_outage_in_disguise_keeps_the_progress(server, ask, tmp_path, reply, advice):
+    server.scripts = {"second": [reply]}
+    with pytest.raises(ConnectionError, match=advice):
+        ask("first", "second", sampler_batch=1)
+    assert saved_tries(tmp_path) == 1
+
+
+def test_the_timeout_is_for_the_whole_request(server, ask):
+    server.scripts = {"Q": [TRICKLE]}
+    (attempt,) = ask("Q", timeout=1)
+    assert attempt.reply == "\\boxed{42}"
+
+
+def test_another_server_gets_extra_fields_and_no_openai_account(server, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-mine")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "project-mine")
+    server.scripts = {"Q": [says(calls=[python("6 * 7")], reasoning_content="")]}
+    run("curate.py", *collect_flags(server, tmp_path, "Q"), "--extra-body", '{"effort": "low"}')
+    assert not {"org-mine", "project-mine"} & server.header_values
+    assert [request["effort"] for request in server.requests] == ["low", "low"]
+    assert server.requests[-1]["messages"][-2]["reasoning_content"] == ""

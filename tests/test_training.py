@@ -20,10 +20,11 @@ from helpers import (
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from nanotir.data import Problem, Trajectory, choose_problems, question_key
+from nanotir.data import Problem, Trajectory, choose_problems
 from nanotir.grpo_tcr import token_logprobs
 from nanotir.packing import micro_batches, padded
 from nanotir.policy import Policy, scorer
+from nanotir.readers.overlap import question_key
 from nanotir.recipes import Config
 from nanotir.rl.models import Models
 from nanotir.rollout import Agent, rollout

@@ -20,6 +20,14 @@ _THOUGHT_OR_CALL = re.compile(
 )
 _XML_FUNCTION = re.compile(r"<function=(?P<name>[^<>]*)>(?P<parameters>.*)</function>", re.DOTALL)
 _XML_PARAMETER = re.compile(r"\s*<parameter=(?P<key>[^<>]*)>(?P<value>.*)", re.DOTALL)
+_OTHER_TYPES = {  # the schema's types, other than "string", that a value has
+    int: ["integer", "number"],
+    float: ["number"],
+    bool: ["boolean"],
+    list: ["array"],
+    dict: ["object"],
+    type(None): ["null"],
+}
 # An example call that goes on with a tag or a bracket, and not with {"name": ...}.
 OTHER_SYNTAX = re.compile(r"""<tool_call>[^<("']*(?:<(?!/?tool_call>)|\()[^"']*</tool_call>""")
 
@@ -87,7 +95,7 @@ def find_call(turn: str, tools: list[Schema], xml: bool, in_think: bool) -> Call
         name = function["name"]
         if name not in tool_names(tools):
             raise ValueError(_list_tools(tools))
-        arguments = checked_arguments(name, function.get("arguments"))
+        arguments = checked_arguments(name, function.get("arguments", {}))
     except (ValueError, RecursionError) as error:
         return Call(prose, code="", error=f"Malformed call: {error}", name=name, notice=notice)
     if name == PYTHON:
@@ -152,14 +160,19 @@ def _read_xml(body: str, tools: list[Schema]) -> dict[str, Any]:
 
 def _xml_value(text: str, schema: Schema) -> Any:
     """Give a value its type. XML has no quotes, so only the schema can tell "12" from 12."""
-    is_null = schema.get("nullable") and text in ("null", "None")
-    if schema.get("type") == "string" and not is_null:
-        return text
+    types = []
+    for option in schema.get("anyOf", [schema]):
+        kind = option.get("type")
+        types += kind if isinstance(kind, list) else [kind]
+    if schema.get("nullable"):
+        types.append("null")
     python_words = {"True": "true", "False": "false", "None": "null"}  # templates write these too
     try:
-        return json.loads(python_words.get(text, text))
+        value = json.loads(python_words.get(text, text))
     except ValueError:
         return text  # for the tool to accept or refuse
+    is_other_type = any(kind in types for kind in _OTHER_TYPES.get(type(value), ()))
+    return text if "string" in types and not is_other_type else value
 
 
 def _list_tools(tools: Sequence[Schema]) -> str:

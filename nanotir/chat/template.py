@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, GenerationConfig
 
-from nanotir.chat import fenced, hermes
+from nanotir.chat import export, fenced, hermes
 from nanotir.chat.messages import (
     PYTHON_TOOL,
     Call,
@@ -20,6 +20,7 @@ from nanotir.chat.messages import (
     kind_of_turn,
     tool_names,
 )
+from nanotir.chat.state import check_stateless
 
 _PLAIN_DIALOGUE = (  # the chat template that a base model gets
     "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}\n\n"
@@ -71,6 +72,7 @@ class Chat:
         self._reply_start = reply_start
 
         self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
+        self.tokenizer.chat_template = export.original_of(self.tokenizer.chat_template)
         if plain or not self.tokenizer.chat_template:
             bos = self.decode(self.tokenizer.encode(""))
             self.tokenizer.chat_template = bos + _PLAIN_DIALOGUE
@@ -154,6 +156,7 @@ class Chat:
     def encode(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
         """Build the tokens that a rollout would, and a mask that is 1 on those the model writes."""
         check_order(messages)
+        check_stateless(messages)
         if kind_of_turn(messages[0]) == "system":
             opening = list(messages[:2])
             rest = messages[2:]
@@ -174,7 +177,7 @@ class Chat:
             else:
                 piece = self._ids(self._user_frame.replace(_CONTENT_MARK, message["content"]))
             tokens += piece
-            mask += [int(by_model)] * len(piece)
+            mask += [int(by_model and message.get("weight", 1))] * len(piece)
         return tokens, mask
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -193,6 +196,49 @@ class Chat:
             start = end
         return pieces
 
+    def exported_template(self) -> str:
+        """Return a chat template with which other programs get the text that `encode` does."""
+        original = self.tokenizer.chat_template
+        if self._native:
+            body = export.DEFAULTS + self.tokenizer.get_chat_template(tools=self._tools)
+            names = tool_names(self._tools)
+            return export.exported(
+                original, body, system=self._system, tools=self._tools, names=names
+            )
+        question = {"role": "user", "content": _CONTENT_MARK}
+        opening = self._render(self._with_declaration([*self._system, question]))
+        own_system = {"role": "system", "content": _CONTENT_MARK}
+        own_opening = self._try_template(self._with_declaration([own_system, question]))
+        return export.exported(
+            original,
+            export.FRAMES,
+            opening=opening.split(_CONTENT_MARK),
+            custom=(own_opening + self._reply_start).split(_CONTENT_MARK),
+            user=self._user_frame.split(_CONTENT_MARK),
+            tool=self._tool_frame.split(_CONTENT_MARK),
+            end_of_turn=self._end_of_turn,
+            reply_start="<think>\n"
+            if self._user_frame.endswith("<think>\n")
+            else self._reply_start,
+            fenced=self._fenced,
+        )
+
+    def generation_settings(self) -> dict[str, Any]:
+        """Return the generation config with which transformers' `generate` stops as a turn does."""
+        settings: dict[str, Any] = {"eos_token_id": list(self.stop_ids)}
+        if self._fenced:
+            # `stop_strings` would make `generate` demand a tokenizer. So an end token is forced
+            # after a closing fence, except right at the start, where the fence is an output's.
+            call = self._ids(fenced.write_call("", "print(1)"))
+            tails = (call[-length:] for length in range(1, len(call)))
+            closing = next(tail for tail in tails if "```" in self.decode(tail))
+            controls = [*self.stop_ids, *sorted(self.tokenizer.get_added_vocab().values())]
+            end = next((token for token in controls if token > 0), 0)  # transformers 4 refuses 0
+            settings["eos_token_id"] = sorted({*self.stop_ids, end})
+            settings["sequence_bias"] = [[[*closing, end], 1000.0]]
+            settings["begin_suppress_tokens"] = [end]
+        return settings
+
     # Writing a conversation.
 
     def _with_declaration(self, opening: list[Message]) -> list[Message]:
@@ -210,9 +256,15 @@ class Chat:
     def _write_turn(self, message: Message, *, starts_reply: bool = True) -> str:
         """Write the text that the model would for this message. It is the inverse of find_call."""
         prose = message["content"] or ""
+        if self._fenced and prose.rstrip().endswith("```"):
+            prose = prose.rstrip()  # or the newline would make a last block a call
         if starts_reply:
             prose = self._after_our_opening(prose)
         calls = message.get("tool_calls")
+        # RL would run such a block, be it only a draft. A program that ends the answer is no call.
+        draft = fenced.find_call(prose) if self._fenced else None
+        if draft and (calls or not prose.endswith("```") or prose.count("```python") > 1):
+            raise ValueError("its text has a python block that did not run, and RL would run it")
         if not calls:
             return prose + self._end_of_turn
         if not (self._hermes or self._fenced):
@@ -222,7 +274,11 @@ class Chat:
             raise ValueError(f'it calls the unknown tool "{name}", see --tools')
         arguments = checked_arguments(name, calls[0]["function"].get("arguments"))
         if self._fenced:
-            return fenced.write_call(prose, arguments["code"])
+            turn = fenced.write_call(prose, arguments["code"])
+            call = fenced.find_call(turn)
+            if call is None or call.code.split() != arguments["code"].split():
+                raise ValueError("its call could not be read back, for a fence in its text or code")
+            return turn
 
         if hermes.ends_in_think(prose, self._opens_think):
             prose += "\n</think>\n"  # or the call would be only a draft

@@ -14,9 +14,9 @@ from nanotir.ranks import share, stoppable
 from nanotir.readers.messages import trajectory_from_row
 from nanotir.recipes import Config
 from nanotir.rl.grading import Group, Verdict, judge_all, load_reward_function, report_failures
-from nanotir.rl.sweep import Row, sweep, write_rows
+from nanotir.rl.sweep import Row, saved_settings, sweep, write_rows
 from nanotir.rollout import Episode
-from nanotir.run.agent import load_agent, load_chat, load_toolbox, start_sandbox
+from nanotir.run.agent import load_agent, load_chat, load_toolbox, start_sandbox, with_prompt_for
 from nanotir.sandbox import Sandbox
 
 STOPPED = "Stopped. The same command resumes."
@@ -27,6 +27,7 @@ _GRADER_FAILED = "the grader failed"
 def collect(args: argparse.Namespace, cfg: Config) -> None:
     """Sample episodes from a teacher, and write the right ones as trajectories."""
     problems, digest = distinct_problems(args.problems, args.limit, cfg)
+    cfg = with_prompt_for(problems, cfg, saved_settings(args.out))
     examples = _example_messages(args.examples)
     # Each episode gives one outcome: its row, or {"dropped": the cause}.
     if args.base_url is None:
@@ -72,9 +73,10 @@ def _served_outcomes(
     problems: list[Problem], examples: list[Row], args: argparse.Namespace, cfg: Config
 ) -> list[Row]:
     """Ask the server at --base-url for the episodes."""
-    server = Server(args.base_url, cfg.model, cfg.temperature, args.retries, args.request_timeout)
-    load_reward_function(cfg.reward_function)  # A mistake in it should show before any long work.
+    settings = {"model": cfg.model, "temperature": cfg.temperature, "extra_body": args.extra_body}
+    server = Server(args.base_url, settings, args.retries, args.request_timeout)
     toolbox = load_toolbox(cfg)
+    load_reward_function(cfg.reward_function)  # A mistake in it should show before any long work.
     print(
         f"Teacher: {cfg.model} at {server.address}, with --max-response-tokens "
         f"{cfg.max_response_tokens} --max-calls {cfg.max_calls} --sampler-batch {cfg.sampler_batch}"

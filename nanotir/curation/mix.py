@@ -8,18 +8,18 @@ held-out problems are taken out first.
 import argparse
 import random
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
 from nanotir.console import selection_summary, tally
-from nanotir.data import Problem, load_problems, question_key
+from nanotir.data import Problem, choose_problems, load_problems
+from nanotir.readers.overlap import question_key, repeat_marks
 from nanotir.recipes import Config
 from nanotir.rl.sweep import write_rows
 
-_WordPairs = set[tuple[str, str]]
+_Marks = set[tuple[str, ...]]
 
 
 def mix_files(args: argparse.Namespace, cfg: Config) -> None:
@@ -53,7 +53,7 @@ def _name_and_quota(argument: str) -> tuple[str, int | None]:
 
 
 def mix(
-    sources: list[tuple[str, list[Problem], int | None]], held_out: Iterable[Problem], seed: int
+    sources: list[tuple[str, list[Problem], int | None]], held_out: list[Problem], seed: int
 ) -> list[dict[str, Any]]:
     """Draw problems from each source, and return them as shuffled rows that name their source.
 
@@ -61,70 +61,47 @@ def mix(
     several sources comes from the first one that draws it.
     """
     rng = random.Random(seed)
-    evaluation_problems = _HeldOut(held_out)
-    taken: set[str] = set()  # These are the keys of the questions that are in the mix so far.
+    taken: _Marks = set()  # of the problems that are in the mix so far
     rows = []
     for name, problems, quota in sources:
-        candidates, dropped = _candidates(problems, taken, evaluation_problems)
+        candidates, dropped = _candidates(problems, taken, held_out)
         wanted = quota or len(candidates)
-        chosen_keys = rng.sample(list(candidates), min(wanted, len(candidates)))
-        taken.update(chosen_keys)
-        for key in chosen_keys:
-            rows.append(asdict(candidates[key]) | {"source": name})
+        chosen = rng.sample(candidates, min(wanted, len(candidates)))
+        for problem in chosen:
+            taken |= repeat_marks(problem.question, problem.answer)
+            rows.append(asdict(problem) | {"source": name})
 
         if len(candidates) > wanted:
             dropped["over the quota"] = len(candidates) - wanted
-        summary = selection_summary(name, len(chosen_keys), dropped)
+        summary = selection_summary(name, len(chosen), dropped)
         if len(candidates) < wanted:
             summary += f"; {wanted - len(candidates)} short of the quota"
         print(summary)
     return rng.sample(rows, len(rows))
 
 
-class _HeldOut:
-    """The evaluation problems, indexed so that a copy or a rewording of one is found quickly."""
-
-    def __init__(self, problems: Iterable[Problem]) -> None:
-        self.keys: set[str] = set()
-        self._pairs_by_answer: dict[str, list[_WordPairs]] = {}
-        for problem in problems:
-            self.keys.add(question_key(problem.question))
-            same_answer = self._pairs_by_answer.setdefault(problem.answer, [])
-            same_answer.append(_word_pairs(problem.question))
-
-    def has_rewording_of(self, problem: Problem) -> bool:
-        """Say whether a held-out problem has the same answer and mostly the same words."""
-        if problem.answer not in self._pairs_by_answer:
-            return False
-        pairs = _word_pairs(problem.question)
-        for held_out_pairs in self._pairs_by_answer[problem.answer]:
-            shared = len(pairs & held_out_pairs)
-            in_the_shorter = min(len(pairs), len(held_out_pairs))
-            if shared > in_the_shorter / 2:
-                return True
-        return False
-
-
 def _candidates(
-    problems: list[Problem], taken: set[str], held_out: _HeldOut
-) -> tuple[dict[str, Problem], Counter[str]]:
-    """Return the problems that may join the mix, by question key, and why the others may not."""
-    candidates: dict[str, Problem] = {}
-    dropped: Counter[str] = Counter()
-    for problem in problems:
-        key = question_key(problem.question)
-        if key in taken or key in candidates:
+    problems: list[Problem], taken: _Marks, held_out: list[Problem]
+) -> tuple[list[Problem], Counter[str]]:
+    """Return the problems that may join the mix, and why the others may not."""
+    pairs_by_answer = defaultdict(list)
+    for problem in held_out:
+        pairs_by_answer[problem.answer].append(_word_pairs(problem.question))
+    distinct, dropped = choose_problems(problems, {question_key(one.question) for one in held_out})
+    candidates = []
+    for problem in distinct:
+        pairs = _word_pairs(problem.question)
+        same_answer = pairs_by_answer[problem.answer]
+        if repeat_marks(problem.question, problem.answer) & taken:
             dropped["repeated"] += 1
-        elif key in held_out.keys:
-            dropped["in an evaluation set"] += 1
-        elif held_out.has_rewording_of(problem):
-            dropped["nearly one in an evaluation set"] += 1
+        elif any(len(pairs & other) > min(len(pairs), len(other)) / 2 for other in same_answer):
+            dropped["nearly one in an evaluation set"] += 1  # the same answer, and most words
         else:
-            candidates[key] = problem
+            candidates.append(problem)
     return candidates, dropped
 
 
-def _word_pairs(question: str) -> _WordPairs:
+def _word_pairs(question: str) -> set[tuple[str, str]]:
     """Return each pair of neighbouring words, ignoring case, punctuation and LaTeX commands."""
     without_commands = re.sub(r"\\[a-zA-Z]+", " ", question)
     words = re.findall(r"[^\W_]+", without_commands.casefold())

@@ -1,10 +1,13 @@
 """An OpenAI-compatible server: how to get one turn from it, and what its failures mean."""
 
+import asyncio
 import json
 import os
+import re
 import ssl
+import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from tqdm import tqdm
@@ -19,6 +22,8 @@ REFUSED = "refused by the server"
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _SERVER_GAVE_UP = ("error", "abort", "insufficient_system_resource")  # values of finish_reason
+# A gateway may report its own trouble as a 400: "context deadline exceeded".
+_SAYS_OUTAGE = re.compile(r"deadline|timed? ?out|cancell?ed|unavailable|overloaded", re.IGNORECASE)
 _CHARACTERS_PER_TOKEN = 4  # for a server that does not count
 
 
@@ -57,7 +62,7 @@ class Server:
     """
 
     def __init__(
-        self, base_url: str, model: str, temperature: float, retries: int, timeout: float
+        self, base_url: str, settings: dict[str, Any], retries: int, timeout: float
     ) -> None:
         try:
             import openai  # not at the top, because it is an optional extra
@@ -67,7 +72,7 @@ class Server:
                 "nanotir with its extra `teacher`."
             ) from None
         self._openai = openai
-        self._settings: dict[str, Any] = {"model": model, "temperature": temperature}
+        self._settings = settings  # the arguments of every request
         self._has_warned = False
 
         key = os.environ.get(_KEY_VARIABLE, "").strip()
@@ -80,13 +85,28 @@ class Server:
         credentials = [key, url.password or url.username or "", *query.values()]
         self._secrets = [secret for secret in credentials if len(secret) > 3]
 
+        # This is httpx or httpx2, by openai's version.
+        httpx = sys.modules[openai.DefaultAsyncHttpxClient.__mro__[1].__module__]
+
+        class Connection(openai.DefaultAsyncHttpxClient):
+            async def send(self, *arguments: Any, **options: Any) -> Any:
+                # The client's own timeout is for each read, and a server may trickle for ever.
+                options["stream"] = False
+                try:
+                    return await asyncio.wait_for(super().send(*arguments, **options), timeout)
+                except TimeoutError:
+                    raise httpx.ReadTimeout("over --request-timeout") from None
+
+        # The client would send any server the OpenAI account that the environment names.
+        private = ["OpenAI-Organization", "OpenAI-Project"] if host != "api.openai.com" else []
         # A redirect, or a proxy from the environment, would take the problems to another host.
-        connection = openai.DefaultAsyncHttpxClient(
+        connection = Connection(
             follow_redirects=False, trust_env=False, verify=ssl.create_default_context()
         )
         self._client = openai.AsyncOpenAI(
             base_url=url._replace(query="", fragment="").geturl(),
             default_query=query,
+            default_headers=dict.fromkeys(private, cast(str, openai.Omit())),
             api_key=key or "none",  # The client wants one, though a local server may not.
             max_retries=retries,
             timeout=openai.Timeout(timeout, connect=10),
@@ -124,7 +144,7 @@ class Server:
             failure = error
 
         status = getattr(failure, "status_code", None)
-        if status in (401, 404):
+        if status in (401, 402, 404) or (status == 400 and _SAYS_OUTAGE.search(str(failure))):
             raise self._outage(failure)
         if status == 413 or (status == 400 and "context" in str(failure).lower()):
             raise Fault(OVER_CONTEXT)
@@ -172,10 +192,14 @@ class Server:
         status = getattr(error, "status_code", None)
         if status in (401, 403):
             advice = f"Set {_KEY_VARIABLE} to a key that it accepts."
+        elif status == 402:
+            advice = "Check your credit."
         elif status == 429:
             advice = "Check your quota, or lower --sampler-batch."
-        elif status in (400, 422):
-            advice = "Check --model, and that the server has tool calls switched on."
+        elif status in (400, 422) and not _SAYS_OUTAGE.search(str(error)):
+            advice = (
+                "Check --model and --extra-body, and that the server has tool calls switched on."
+            )
         else:
             advice = "Check the server, --model and --base-url, which often ends in /v1."
         return ConnectionError(f"the server at {self.address}: {self._describe(error)}. {advice}")
@@ -207,7 +231,12 @@ def _read_turn(body: str, id_prefix: str) -> Turn:
         encoded = json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace")
         completion = json.loads(encoded)
         (choice, *_) = completion["choices"] or [{"message": {}}]
-        message = {name: value for name, value in choice["message"].items() if value}
+        # Servers refuse their own empty fields, but DeepSeek demands its empty reasoning back.
+        message = {
+            name: value
+            for name, value in choice["message"].items()
+            if value or (value == "" and name in _REASONING_FIELDS)
+        }
         message |= {"role": "assistant", "content": message.get("content", "")}
         if "tool_calls" in message:
             message["tool_calls"] = calls_as_sent(message["tool_calls"], id_prefix)
@@ -232,7 +261,7 @@ def _reasoning_and_text(message: Message) -> tuple[str, str]:
     if isinstance(text, list):  # in parts
         text = "".join(part.get("text", "") for part in text)
     for name in _REASONING_FIELDS:
-        if name in message:
+        if message.get(name):
             return message[name].strip(), text.strip()
     # A server with no reasoning parser leaves it in the text, often without the opening tag.
     reasoning, _, text = text.rpartition("</think>")

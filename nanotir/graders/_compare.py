@@ -6,9 +6,7 @@ tolerance]. Each line of stdout is a reply in JSON, or a string that says why th
 LaTeX is read by math-verify's parser, and sympy does the algebra. math-verify's own verdict is not
 used: to it H is h, all tiny numbers are equal, and so are all equations with no real solution.
 
-The helper runs this file by its path, so it can import nothing else of this folder. The caller
-imports it for `is_close`, so the libraries, which are slow to load, are imported only inside the
-functions that the helper runs.
+_helper.py runs this file by its path, so it cannot import its neighbours in the usual way.
 """
 
 import cmath
@@ -17,45 +15,34 @@ import json
 import random
 import re
 import resource
+import runpy
 import signal
 import sys
 from collections.abc import Callable
-from fractions import Fraction
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
-CPU_SECONDS = 3  # not seconds on the clock: a busy machine must not cost reward
+import sympy
+from latex2sympy2_extended import NormalizationConfig, latex2sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
+
+is_close = runpy.run_path(str(Path(__file__).with_name("_numbers.py")))["is_close"]
+
 _MEMORY_BYTES = 2 << 30
 
 _Same = Callable[[Any, Any], bool]
 
 
-def is_close(gap: Any, size: Any, places: int, tolerance: float) -> bool:
-    """Say whether an answer may be off by `gap`, where the gold value's magnitude is `size`.
-
-    Both are Fractions or sympy numbers. `places` is how many decimal places one of the answers
-    was rounded to, if six or more, and otherwise 0.
-    """
-    float_noise = min(size / 10**12, Fraction(1, 10**6))
-    if gap <= float_noise:
-        return True
-    is_rounding = places > 0 and gap < Fraction(1, 10**places)
-    if is_rounding and gap <= size / 10**5:  # rounding a tiny number would lose too much
-        return True
-    return bool(gap <= size * Fraction(tolerance))
-
-
-def _main() -> None:
+def main(cpu_seconds: float) -> None:
     """Reply to each question on stdin, until the caller closes it."""
-    import latex2sympy2_extended  # noqa: F401  (the time limit should not cover loading it)
-
     print("ready", flush=True)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
 
     for line in sys.stdin:
         question, *arguments = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends this process
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends this process
         reply: Any
         try:
             reply = _describe(*arguments) if question == "describe" else _compare(*arguments)
@@ -70,10 +57,6 @@ def _main() -> None:
 @lru_cache(maxsize=1024)
 def _parse(latex: str) -> Any:
     """Read the whole of `latex` as a sympy value with exact decimals, or return None."""
-    import sympy
-    from latex2sympy2_extended import NormalizationConfig, latex2sympy
-    from latex2sympy2_extended.latex2sympy2 import ConversionConfig
-
     latex = _spell_out_products(_name_variables(latex))
     if re.search(r"""['"]|\\ldots|\d_|\\approx|\\pm""", latex):  # the parser would drop these
         return None
@@ -108,8 +91,6 @@ def _spell_out_products(latex: str) -> str:
 
 def _exact(value: Any) -> Any:
     """Work a value out, with each decimal as the exact fraction that was written."""
-    import sympy
-
     decimals = {decimal: sympy.Rational(str(decimal)) for decimal in value.atoms(sympy.Float)}
     return value.xreplace(decimals).doit()
 
@@ -125,8 +106,6 @@ def _describe(latex: str) -> dict[str, Any] | None:
 
 def _estimate(value: Any, seed: int = 0) -> tuple[float, float] | None:
     """Return a value's real and imaginary parts, with each variable at a point set by its name."""
-    import sympy
-
     point = {}
     for variable in value.free_symbols:
         point[variable] = sympy.Rational(random.Random(f"{variable} {seed}").uniform(1, 2))
@@ -142,8 +121,6 @@ def _estimate(value: Any, seed: int = 0) -> tuple[float, float] | None:
 
 def _compare(given_latex: str, gold_latex: str, places: int, tolerance: float) -> bool:
     """Say whether two readable answers are equal."""
-    import sympy
-
     given = _parse(given_latex)
     gold = _parse(gold_latex)
     is_exact = not tolerance and "." not in given_latex + gold_latex
@@ -165,15 +142,11 @@ def _compare(given_latex: str, gold_latex: str, places: int, tolerance: float) -
 
 
 def _is_scalar(value: Any) -> bool:
-    import sympy
-
     return isinstance(value, sympy.Expr) and bool(value.is_scalar) and not value.is_Matrix
 
 
 def _same_scalar(given: Any, gold: Any, near: Callable[[Any, Any], bool] | None) -> bool:
     """Compare numbers to 60 digits or by `near`, and the rest by simplifying their difference."""
-    import sympy
-
     if not (_is_scalar(given) and _is_scalar(gold)):
         return False
     given = _exact(given)
@@ -200,8 +173,6 @@ def _same_scalar(given: Any, gold: Any, near: Callable[[Any, Any], bool] | None)
 
 def _as_constant(value: Any) -> Any:
     """Return the number that an expression simplifies to, or NaN if it depends on a variable."""
-    import sympy
-
     here = _estimate(value, seed=0)
     there = _estimate(value, seed=1)
     if here and there and not cmath.isclose(complex(*here), complex(*there), abs_tol=1e-30):
@@ -216,8 +187,6 @@ def _is_finite_number(value: Any) -> bool:
 
 def _relations(value: Any) -> list[Any]:
     """Return the links of a chain, each pointing one way: p > q > r gives q < p and r < q."""
-    import sympy
-
     links = value.args if isinstance(value, sympy.And) else [value]
     if not all(isinstance(link, sympy.Rel) for link in links):
         return []
@@ -250,8 +219,6 @@ def _same_relation(given: Any, gold: Any, same: _Same) -> bool:
 
 def _as_set(value: Any) -> Any:
     """Return a set of numbers, or the one that an inequality in one variable allows, or None."""
-    import sympy
-
     if isinstance(value, sympy.Set):
         return _exact(value)
     links = _relations(value)
@@ -266,8 +233,6 @@ def _as_set(value: Any) -> Any:
 @lru_cache(maxsize=1024)
 def _allowed_by(link: Any) -> Any:
     r"""Solve one inequality. The x < \infty of 0 < x < \infty allows every number."""
-    import sympy
-
     link = _exact(link)
     if link == sympy.true:
         return sympy.S.Reals
@@ -281,7 +246,3 @@ def _same_set(given: Any, gold: Any) -> bool:
     if given is None or gold is None:
         return False
     return bool(given == gold or given.symmetric_difference(gold).is_empty)
-
-
-if __name__ == "__main__":
-    _main()

@@ -13,6 +13,7 @@ import only the standard library, and nothing from `__future__`, which `exec` wo
 
 import ast
 import builtins
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -28,6 +29,7 @@ from typing import IO, Any
 _FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 _PR_SET_DUMPABLE = 4
+_RECURSION_LIMIT = 50_000  # as in LiveCodeBench's judge. Pickle, too, recurses along a linked list
 _PLAIN_TYPES = (bool, int, float, complex, str, bytes, list, tuple, set, frozenset, dict)
 _CAN_FAIL = re.compile(r"assert|raise|fail|exit")  # test code with none of these checks nothing
 _STARTS_A_RUNNER = re.compile(r"((sys\.)?exit\()?(unittest|pytest)\.main\(")
@@ -39,7 +41,9 @@ def _run_tests(prefix: str, program: str) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # no process may read our memory
     # A real module, so that pickle can find the prefix's classes in both processes.
     scope = vars(sys.modules.setdefault("solution", ModuleType("solution")))
-    exec(prefix, scope)
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    with _blaming_the_tests():
+        exec(prefix, scope)
 
     read_requests, write_requests = os.pipe()
     read_replies, write_replies = os.pipe()
@@ -61,13 +65,26 @@ def _run_tests(prefix: str, program: str) -> None:
     with open(write_requests, "wb") as requests, open(read_replies, "rb") as replies:
         connection = _Connection(requests, replies)
         test_code, entry_point = json.load(sys.stdin)
-        scope.update(_names_for_tests(test_code, entry_point, set(scope), connection))
-        ran_to_the_end = _run_test_code(test_code, entry_point, scope, connection)
+        with _blaming_the_tests():
+            scope.update(_names_for_tests(test_code, entry_point, set(scope), connection))
+            ran_to_the_end = _run_test_code(test_code, entry_point, scope, connection)
 
     # Tests that never call the program, or that cannot fail, prove nothing.
     if not (ran_to_the_end and connection.has_called and _CAN_FAIL.search(prefix + test_code)):
         sys.exit(1)
     print("all passed")
+
+
+@contextlib.contextmanager
+def _blaming_the_tests() -> Iterator[None]:
+    """Say so, if the tests cannot be compiled, or lack a package. No program could pass those."""
+    try:
+        yield
+    except (ImportError, SyntaxError) as error:
+        # An error that has come from the program's process has only its message.
+        if getattr(error, "name", None) or getattr(error, "lineno", None):
+            print(f"\nthe tests cannot run: {error}")
+        raise
 
 
 # Finding and running the tests. A test that fails raises an error, which ends the process.

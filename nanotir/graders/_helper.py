@@ -15,7 +15,8 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from . import _compare
+_PROGRAM = os.path.join(os.path.dirname(__file__), "_compare.py")
+_CPU_SECONDS = 3  # not seconds on the clock: a busy machine must not cost reward
 
 
 class NoVerdict(Exception):
@@ -73,7 +74,7 @@ def _reply_to(question: str) -> Any:
     if reply:
         return json.loads(reply)
     if helper.returncode == -signal.SIGPROF:
-        return f"it took over {_compare.CPU_SECONDS} seconds"
+        return f"it took over {_CPU_SECONDS} seconds"
     raise NoVerdict("the helper process crashed")  # an error is not cached, so we will ask again
 
 
@@ -95,7 +96,7 @@ def _start_helper() -> _Helper:
     search_path = [entry for entry in sys.path if isinstance(entry, str)]
     program = (
         f"import sys; sys.path = {search_path!r}\n"
-        f"import runpy; runpy.run_path({_compare.__file__!r}, run_name='__main__')"
+        f"import runpy; runpy.run_path({_PROGRAM!r})['main']({_CPU_SECONDS})"
     )
     helper = subprocess.Popen(
         [sys.executable, "-c", program],

@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from typing import Any
 
 _DECIMAL = r"""
     [-+]? [ ]?
@@ -89,3 +90,18 @@ def rounds_to(value: Fraction, gold: str) -> bool:
     if number is None or step is None or value * number < 0:
         return False
     return abs(number) - step / 2 <= abs(value) < abs(number) + step / 2
+
+
+def is_close(gap: Any, size: Any, places: int, tolerance: float) -> bool:
+    """Say whether an answer may be off by `gap`, where the gold value's magnitude is `size`.
+
+    Both are Fractions or sympy numbers. `places` is how many decimal places one of the answers
+    was rounded to, if six or more, and otherwise 0.
+    """
+    float_noise = min(size / 10**12, Fraction(1, 10**6))
+    if gap <= float_noise:
+        return True
+    is_rounding = places > 0 and gap < Fraction(1, 10**places)
+    if is_rounding and gap <= size / 10**5:  # rounding a tiny number would lose too much
+        return True
+    return bool(gap <= size * Fraction(tolerance))

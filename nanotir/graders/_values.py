@@ -8,10 +8,17 @@ import cmath
 import re
 from fractions import Fraction
 
-from ._compare import is_close
 from ._helper import NoVerdict, ask_helper, can_parse, estimate
 from ._latex import INEQUALITY, has_prose, split_outside_brackets
-from ._numbers import is_decimal, last_place, read_decimal, read_fraction, rounded_digits, rounds_to
+from ._numbers import (
+    is_close,
+    is_decimal,
+    last_place,
+    read_decimal,
+    read_fraction,
+    rounded_digits,
+    rounds_to,
+)
 from .units import bare_values, split_unit
 
 _IN_BASE = re.compile(r"(?P<digits>-?\d[\dA-F.]*)_\{?(?P<base>\d+)\}?")  # 101_2

@@ -24,7 +24,6 @@ _SUPPLIED_MODULES = (
     "typing string re datetime collections heapq bisect copy math random statistics itertools "
     "functools operator io sys json builtins"
 ).split()
-_RECURSION_LIMIT = 50_000  # as in that judge
 
 # Test code for `cases`, a list of arguments with the results that are accepted for them.
 # The cases have been through JSON, so `listed` gives the function's result the same form.
@@ -69,7 +68,8 @@ def passes_tests(response: str, tests: Any, run: Callable[..., Any]) -> bool:
     {"test_code": "assert f(1) == 2"}      if there is an "entry_point", check(entry_point) is then
                                            called; an "import_prefix" comes before program and tests
 
-    The test functions and unittest classes that a "test_code" defines are run too.
+    The test functions and unittest classes that a "test_code" defines are run too. Tests
+    that cannot run, as for lack of a package, raise ValueError.
     """
     if not tests:
         return False
@@ -164,6 +164,9 @@ def _passes_test_code(program: str, tests: dict[str, Any], run: _Run) -> bool:
     # The tests go by stdin, so that the program's process can be forked before they are read.
     hidden_tests = json.dumps([tests["test_code"], tests.get("entry_point")])
     result = run(script, stdin=hidden_tests, echo=False, max_output=_MAX_OUTPUT_BYTES)
+    last_line = result.stdout.rstrip().rpartition("\n")[2]
+    if last_line.startswith("the tests cannot run"):
+        raise ValueError(last_line)
     return bool(result.ok and result.stdout.endswith("all passed\n"))
 
 
@@ -193,7 +196,6 @@ def _supplied_imports(name: str) -> str:
     """Return the imports that a program for the function `name` may take for granted."""
     lines = [f"from {module} import *" for module in _SUPPLIED_MODULES]
     lines += [f"import {module}" for module in _SUPPLIED_MODULES]
-    lines.append(f"sys.setrecursionlimit({_RECURSION_LIMIT})")
     lines.append(f"globals().pop({name!r}, None)")  # or math's `gcd` would solve the task of `gcd`
     return "\n".join(lines) + "\n"
 

@@ -8,6 +8,7 @@ The functions here take answers that have been respelled.
 import re
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import product
 
 from ._latex import is_word
 from ._numbers import read_decimal
@@ -27,52 +28,16 @@ _PREFIXES = {  # each with its power of ten
     "centi": -2,
     "milli": -3,
 }
-_METRIC_UNITS = {  # each base unit with its other names; any name can take a prefix
-    "m": ["meter", "metre"],
-    "g": ["gram"],
-    "s": ["sec", "second"],
-    "L": ["l", "liter", "litre"],
-    "mol": ["mole"],
-    "J": ["joule"],
-    "N": ["newton"],
-    "Pa": [],
-    "W": ["watt"],
-    "V": ["volt"],
-    "A": [],
-    "Hz": [],
-    "K": ["kelvin"],
-    "eV": [],
-    "cal": [],
-    "Ω": ["ohm"],
-    "C": ["coulomb"],
-    "F": ["farad"],
-    "H": ["henry"],
-    "T": ["tesla"],
-    "M": ["molar"],
-}
-_OTHER_UNITS = {  # these take no prefix
-    "ft": ["foot", "feet"],
-    "in": ["inch", "inches"],
-    "yd": ["yard"],
-    "mi": ["mile"],
-    "lb": ["pound"],
-    "oz": ["ounce"],
-    "atm": [],
-    "bar": [],
-    "mph": [],
-    "°": ["degree", "deg"],
-    "%": ["percent"],
-    "$": ["dollar"],
-    "€": ["euro"],
-    "£": [],
-    "¥": ["yen", "yuan"],
-    "₹": ["rupee"],
-    "M☉": [],
-    "L☉": [],
-    "R☉": [],
-    "°C": ["celsius"],
-    "°F": ["fahrenheit"],
-}
+# Each base unit is followed by its other names. Those of a metric one can take a prefix.
+_METRIC_UNITS = """
+    m meter metre, g gram, s sec second, L l liter litre, mol mole, M molar, K kelvin, Hz,
+    N newton, Pa, J joule, eV, cal, W watt, V volt, A, Ω ohm, C coulomb, F farad, H henry, T tesla
+"""
+_OTHER_UNITS = """
+    ft foot feet, in inch inches, yd yard, mi mile, lb pound, oz ounce, mph, atm, bar,
+    ° degree deg, °C celsius, °F fahrenheit, % percent, M☉, L☉, R☉,
+    $ dollar, € euro, £, ¥ yen yuan, ₹ rupee
+"""
 _MULTIPLES = {
     "min": (Fraction(60), "s"),
     "minute": (Fraction(60), "s"),
@@ -89,13 +54,10 @@ _MULTIPLES = {
 def _list_units() -> dict[str, tuple[Fraction, str]]:
     """Return every name with its size and its base unit: "km" is 1000 of "m"."""
     units = {}
-    for base, other_names in _METRIC_UNITS.items():
-        for name in [base, *other_names]:
-            for prefix, power in _PREFIXES.items():
-                units[prefix + name] = (Fraction(10) ** power, base)
-    for base, other_names in _OTHER_UNITS.items():
-        for name in [base, *other_names]:
-            units[name] = (Fraction(1), base)
+    for table, prefixes in ((_METRIC_UNITS, _PREFIXES), (_OTHER_UNITS, {"": 0})):
+        for names in map(str.split, table.split(",")):
+            for name, (prefix, power) in product(names, prefixes.items()):
+                units[prefix + name] = (Fraction(10) ** power, names[0])
     return units | _MULTIPLES
 
 
@@ -156,6 +118,14 @@ _NOT_A_UNIT = re.compile(  # words that would change the number before them, or 
       | half | halves | thirds? | quarters? | (four|fif|six|seven|eigh|nin|ten)ths?
       | tens | dozens?
       | hundred\w* | thousand\w* | [a-z]+illion\w* | bn | mil | mille | lakhs? | crores?
+      # The same in the other languages that use Latin letters. Any other script is refused anyway.
+      | (mi|bi|tri) l+ [hijy]* (on|oe|ao|ard|ar|un)\w* | mil+i?(a|er|ier)s? | mrd | mio | mld | mln
+      | \w*(tausend|duizend|tusen|tusind|hundert|honderd|hundra)\w* | tys\w* | tisic\w*
+      | cien | cientos | cent(o|ain|en|ina)\w* | juta | ribu | ratus
+      | dutzend\w* | do(uzain|cen|zzin|zijn)\w* | duzias? | halb\w* | demie?s? | medi[oa]s?
+      | oder | ou | o | oppure | of[ ](meer|minder) | eller | lub | atau | und | et | y | en
+      | mehr | weniger | moins | mas | menos | mais | piu | meno | nicht | pas | non | nao
+      | vielleicht | quizas? | forse | talvez | hoch | mal[ ]\w+ | fois[ ]\w+ | negati[fv]\w*
     )\b
     | ^squared
     """,

@@ -29,6 +29,9 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
+# For each Python that has run a server: how that confines a call, and what the probe found.
+_greetings: dict[str, bytes] = {}
+_protections: dict[str, dict[str, bool]] = {}
 
 
 class Servers:
@@ -40,18 +43,16 @@ class Servers:
     def __init__(self, script: str, run: Callable[..., Any]) -> None:
         script = os.path.abspath(script)
         self._run = run
-        self._protections: dict[str, bool] = {}
-        greetings: set[bytes] = set()
         # A small process forks in half the time, so code that needs no library has its own server.
-        self._small = Server(script, [], greetings)
-        self._with_maths = Server(script, _MATHS, greetings)
-        self._with_scipy = Server(script, _MATHS + _SCIPY, greetings)
+        self._small = Server(script, [])
+        self._with_maths = Server(script, _MATHS)
+        self._with_scipy = Server(script, _MATHS + _SCIPY)
 
     def protections(self) -> dict[str, bool]:
         """Say what is guarded. The first time, find out."""
-        if not self._protections:
-            self._protections = probe.probe(self._output_of)
-        return dict(self._protections)
+        if sys.executable not in _protections:
+            _protections[sys.executable] = probe.probe(self._output_of)
+        return dict(_protections[sys.executable])
 
     def require_confinement(self) -> None:
         """Raise PermissionError if code could reach files or the network."""
@@ -79,9 +80,8 @@ class Servers:
 class Server:
     """Starts a server when it is first needed, and again if it has died."""
 
-    def __init__(self, script: str, preload: list[str], greetings: set[bytes]) -> None:
+    def __init__(self, script: str, preload: list[str]) -> None:
         self._script = script
-        self._greetings = greetings  # how each server so far has said that it confines a call
         self._preload = preload
         self._lock = threading.RLock()
         self._closed = False
@@ -155,10 +155,9 @@ class Server:
             self._stop(at_once=True)
             advice = probe.HOW_TO_OPT_OUT if sys.platform == "darwin" else ""
             raise ChildProcessError(f"the sandbox did not start, for the error above. {advice}")
-        if self._greetings - {greeting}:  # then the probe says nothing about this server
+        if _greetings.setdefault(sys.executable, greeting) != greeting:  # the probe saw another
             self._stop(at_once=True)
             raise PermissionError("the sandbox can no longer confine code as it did. Start again.")
-        self._greetings.add(greeting)
 
     def _stop(self, at_once: bool) -> None:
         """End the server. Unless `at_once`, it first waits for its workers."""

@@ -4,11 +4,10 @@ The weights stay in float32 even when the compute is bfloat16, whose 8 bits of p
 round a typical RL update away.
 """
 
-import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,12 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from nanotir import model_checks
 from nanotir.errors import TrainingError
-from nanotir.files import write_atomically
-from nanotir.model_checks import check_length, check_model, check_scores, load_model, packing_limit
+from nanotir.files import read_json_object, write_atomically, write_json_object
 from nanotir.packing import Batch, use_tree_attention
 from nanotir.policy import fsdp
 from nanotir.policy.scorer import Scorer, check_compiler, compile_parts, score_packed
@@ -65,7 +64,7 @@ class Policy:
             enabled=dtype == torch.float16,
         )
         self._scorer = self.scorer_type(self.model)
-        self._max_tokens = packing_limit(self.model.config)
+        self._max_tokens = model_checks.packing_limit(self.model.config)
         self._dtype = dtype
         self._weight_decay = weight_decay
 
@@ -98,7 +97,7 @@ class Policy:
 
     def score(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """Return each token's log-prob and entropy. Both are (B, T), and 0 where the mask is."""
-        check_length(batch.mask.shape[1], self._max_tokens)
+        model_checks.check_length(batch.mask.shape[1], self._max_tokens)
         with torch.autocast(best_device(), self._dtype, enabled=self._dtype != torch.float32):
             logprobs, entropy = self._scorer(batch, temperature)
         zeros = torch.zeros_like(batch.mask, dtype=torch.float32)
@@ -178,25 +177,25 @@ class Policy:
         folder: Path,
         tokenizer: Any,
         stop_ids: Sequence[int],
-        settings: dict[str, Any] | None = None,
+        amend: Callable[[Path], None] | None = None,
     ) -> None:
-        """Write a plain Hugging Face folder, whose `generate` stops where our turns do.
+        """Write a plain Hugging Face folder, whose `generate` stops at `stop_ids`.
 
-        `settings` go into its nanotir.json. A full disk raises OSError, on every rank.
+        `amend` may add to the folder before it gets its name. A full disk raises OSError.
         """
         weights = self._weights_to_save()
 
         def write() -> None:
-            with torch.device("meta"):  # the model's shape alone, with no shards in it
-                plain = AutoModelForCausalLM.from_config(self.model.config)
+            plain = model_checks.without_weights(self.model.config)  # with no shards in it
             plain.generation_config = GenerationConfig(
                 eos_token_id=list(stop_ids), pad_token_id=tokenizer.pad_token_id
             )
             with write_atomically(folder) as unfinished, _as_os_error(folder):
                 plain.save_pretrained(unfinished, state_dict=weights)
                 tokenizer.save_pretrained(unfinished)
-                if settings is not None:
-                    (unfinished / "nanotir.json").write_text(json.dumps(settings, indent=2) + "\n")
+                _suit_transformers_4(unfinished)
+                if amend is not None:
+                    amend(unfinished)
 
         on_rank_zero(write)
         self.stored_in = str(folder)
@@ -205,13 +204,33 @@ class Policy:
         return {name: weight.cpu() for name, weight in self.weights() if RANK == 0}
 
 
+def _suit_transformers_4(folder: Path) -> None:
+    """Add the older names of a few settings. Without them, version 4 takes another RoPE base."""
+    config = read_json_object(folder / "config.json")
+    rope = dict(config.get("rope_parameters") or {})
+    if "rope_theta" in rope:
+        config["rope_theta"] = rope.pop("rope_theta")
+        if "partial_rotary_factor" in rope:
+            config["partial_rotary_factor"] = rope["partial_rotary_factor"]
+        if rope["rope_type"] != "default":
+            config["rope_scaling"] = config["rope_parameters"]  # version 5 takes this first
+    write_json_object(folder / "config.json", config)
+
+    config = read_json_object(folder / "tokenizer_config.json")
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    write_json_object(folder / "tokenizer_config.json", config)
+
+
 def load_checked(name: str, dtype: torch.dtype) -> Any:
     """Load and check a model on rank 0. The other ranks get it with empty weights."""
-    on_rank_zero(lambda: check_model(name))
-    model = fsdp.send_empty_model(on_rank_zero(lambda: load_model(name, dtype)))
+    on_rank_zero(lambda: model_checks.check_model(name))
+    model = fsdp.send_empty_model(on_rank_zero(lambda: model_checks.load_model(name, dtype)))
     use_tree_attention(model)
     score = partial(score_packed, model)
-    on_rank_zero(lambda: check_scores(name, model, "tree", score, best_device()))
+    on_rank_zero(lambda: model_checks.check_scores(name, model, "tree", score, best_device()))
     return model
 
 

@@ -18,8 +18,10 @@ def read_tests(row: Row) -> _Tests | None:
     if row.get("test_list"):  # MBPP
         if not isinstance(row["test_list"], list):
             raise ValueError("'test_list' must be a list of assertions.")
-        lines = [row.get("test_setup_code") or ""]
+        lines = [*(row.get("test_imports") or ()), row.get("test_setup_code") or ""]
         lines += [str(assertion) for assertion in row["test_list"]]
+        if row.get("test"):  # MBPP+ adds many more
+            lines.append(row["test"])
         tests = {"test_code": "\n".join(lines)}
     elif row.get("test") and row.get("entry_point"):  # HumanEval
         tests = {
@@ -45,7 +47,7 @@ def example_test(row: Row) -> str:
 
 def starter_code(row: Row, question: str, tests: _Tests) -> str:
     """Return what to add to a question that does not name the function that its tests call."""
-    name = tests.get("fn_name")
+    name = tests.get("fn_name") or tests.get("entry_point")
     if not name or name in question or not row.get("starter_code"):
         return ""
     return f"\nStart from this code:\n{as_text(row['starter_code'])}"

@@ -11,7 +11,10 @@ GROUND_TRUTH = "reward_model.ground_truth"  # where verl keeps an answer or a pr
 # Column names match in any letter case, and a dot steps into a nested value. The first name that a
 # row has wins. "0" and "1" are the two turns of an ORZ row.
 KNOWN_NAMES = {
-    "question": "question problem problem_text prompt input query text 0.value".split(),
+    "question": [
+        *"question problem problem_text problem_description".split(),
+        *"prompt input query text 0.value".split(),  # LeetCodeDataset's prompt is its imports
+    ],
     "context": "context body passage table".split(),
     "choices": "choices options question.choices".split(),
     "answer": [
@@ -30,7 +33,7 @@ KNOWN_NAMES = {
     ],
     "unit": ["unit"],
     "domain": ["domain"],
-    "tests": ["tests"],
+    "tests": ["tests", "input_output"],
     "messages": "messages conversations traj".split(),
     "response": "response code".split(),
 }

@@ -24,9 +24,9 @@ _SUFFIXES = tuple(".parquet .jsonl .json .ndjson .csv .tsv .jsonl.gz .json.gz .c
 _TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _MAX_NESTING = 64
 
-# Up to two bad rows, or up to 1%, are slips. More suggest that the source is being misread.
+# Up to two bad rows, or up to 5%, are slips. More suggest that the source is being misread.
 _TOLERATED_BAD_ROWS = 2
-_TOLERATED_BAD_SHARE = 0.01
+_TOLERATED_BAD_SHARE = 0.05
 
 
 def convert_rows(
@@ -125,8 +125,13 @@ def _read_source(source: Source, named_columns: dict[str, str]) -> Iterator[tupl
     path = Path(source).expanduser()
     if path.exists():
         for file in _data_files(path):
-            for place, row in _read_file(file, named_columns):
-                yield f"{file}, {place}", row
+            try:
+                for place, row in _read_file(file, named_columns):
+                    yield f"{file}, {place}", row
+            except MemoryError:
+                raise ValueError(
+                    f"{file} does not fit in memory. Split it into a folder."
+                ) from None
         return
 
     name, *parts = str(source).split(":")
@@ -134,7 +139,7 @@ def _read_source(source: Source, named_columns: dict[str, str]) -> Iterator[tupl
     if not _is_hub_id(name) and not is_local_data_set:
         raise FileNotFoundError(f"{source} does not exist. Give a file, a folder or a Hub id.")
     for number, row in enumerate(read_hub(name, parts), 1):
-        yield f"{source}, row {number}", row
+        yield f"{source}, row {number}", _without_padding(row)
 
 
 def _is_hub_id(name: str) -> bool:
@@ -169,6 +174,19 @@ def _read_parquet(file: Path) -> Iterator[tuple[str, Any]]:
         for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256):
             for row in batch.to_pylist():
                 number += 1
-                yield f"row {number}", row
+                yield f"row {number}", _without_padding(row)
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{file} is not a whole parquet file ({error}). Get it again.") from None
+
+
+def _without_padding(value: Any, in_arguments: bool = False) -> Any:
+    """Drop the nulls in calls' arguments. Arrow gives each call the keys of all the others."""
+    if isinstance(value, list):
+        return [_without_padding(item, in_arguments) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_padding(item, in_arguments or key in ("arguments", "input"))
+        for key, item in value.items()
+        if not (in_arguments and item is None)
+    }

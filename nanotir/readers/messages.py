@@ -19,7 +19,7 @@ from .columns import (
     parse_if_json,
 )
 from .questions import read_choices, read_question, strip_instructions
-from .replies import Message, call_message, split_reply
+from .replies import Message, call_message, split_reply, unframed_output
 from .units import move_power_of_ten, read_unit
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -34,6 +34,15 @@ _ROLE_OF_SPEAKER = {
     "tool_response": "tool",
     "ipython": "tool",
 }
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_WEIGHT_FIELDS = ("weight", "loss", "train", "training")  # 0 or false: do not train on this turn
+# Any other field may hold text that we would drop, so it makes a bad row, unless it is empty.
+_KNOWN_FIELDS = {
+    *"role from content value tool_calls function_call".split(),
+    *"name id tool_call_id index timestamp".split(),  # no template shows these
+    *_REASONING_FIELDS,
+    *_WEIGHT_FIELDS,
+}
 
 
 def trajectory_from_row(row: Row) -> dict[str, Any]:
@@ -47,9 +56,18 @@ def trajectory_from_row(row: Row) -> dict[str, Any]:
             answer, unit = move_power_of_ten(answer, unit)
         stored_messages = [
             {"role": "user", "content": read_question(row, read_choices(row), unit)},
-            {"role": "assistant", "content": reply},
+            {
+                "role": "assistant",
+                "content": reply,
+                "reasoning": first_present(row, _REASONING_FIELDS),
+            },
         ]
     messages = _convert_messages(stored_messages)
+    system = {"role": "system", "content": as_text(first_present(row, ("system", "system_prompt")))}
+    if system["content"] and messages[0] != system:
+        if messages[0]["role"] == "system":
+            raise ValueError("its 'system' column and its system message differ. Keep one.")
+        messages.insert(0, system)
     return check_storable({"messages": messages, "answer": answer})
 
 
@@ -101,18 +119,39 @@ def _convert_message(message: Any) -> list[Message]:
     role = _ROLE_OF_SPEAKER.get(speaker, speaker)
     if role not in _ROLES:
         raise ValueError("each message needs a 'role': system, user, assistant or tool.")
+    for name, value in message.items():
+        if name not in _KNOWN_FIELDS and value not in (None, "", [], {}):
+            raise ValueError(f"a message has the unknown field {name!r}. Convert it, or remove it.")
     text = as_text(first_present(message, ("content", "value")))
 
+    output = unframed_output(text)
+    if output is not None and (role == "tool" or text.startswith("<tool_response>")):
+        return [{"role": "tool", "content": output}]  # the call format adds a frame of its own
     if role == "user":
         text = strip_instructions(text)
+        if not text.strip():
+            raise ValueError("a user's message is empty. Give it its question.")
     if role != "assistant":
         return [{"role": role, "content": text}]
 
     if speaker == "function_call":
         text = f"<tool_call>{text}</tool_call>"
-    if message.get("reasoning_content"):
-        text = f"<think>\n{message['reasoning_content']}\n</think>\n\n{text}"
+    turns = _assistant_turns(message, text)
+    weight = first_present(message, _WEIGHT_FIELDS)
+    if weight not in (None, 0, 1):
+        raise ValueError(f"a message has the weight {weight!r}. Only 0 and 1 can be trained on.")
+    return [turn | {"weight": 0} for turn in turns] if weight == 0 else turns
+
+
+def _assistant_turns(message: Message, text: str) -> list[Message]:
+    """Put the reasoning before an assistant's text, and find its calls."""
+    for name in _REASONING_FIELDS:
+        if message.get(name):
+            text = f"<think>\n{as_text(message[name])}\n</think>\n\n{text}"
+            break
     calls = parse_if_json(message.get("tool_calls"))
+    if not calls and message.get("function_call"):  # OpenAI's older form
+        calls = [parse_if_json(message["function_call"])]
     if calls:
         return [call_message(text, calls)]
     return split_reply(text)

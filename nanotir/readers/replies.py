@@ -88,6 +88,14 @@ def split_reply(text: str) -> list[Message]:
     return [*messages, _tagged_call_message(ending)]
 
 
+def unframed_output(text: str) -> str | None:
+    """Return what is inside, if a text is one output in its fence or its tags."""
+    output = _OUTPUT.match(text.strip())
+    if output is None or output.end() < len(text.strip()):
+        return None
+    return output["fenced"] or output["tagged"] or ""
+
+
 def _end_of_drafts(text: str) -> int:
     """Return where the thought before a <tool_call> ends, or 0. Nothing in it has been run."""
     calls = _tagged_calls(text)
@@ -153,8 +161,8 @@ def call_message(prose: str, calls: Any) -> Message:
 def _convert_call(call: Any) -> dict[str, Any]:
     """Return a call in OpenAI's shape, but with its arguments as an object and not as JSON text."""
     function = call.get("function", call)
-    arguments = function["arguments"]
-    if isinstance(arguments, str):
+    arguments = function.get("arguments") or function.get("parameters") or {}
+    while isinstance(arguments, str):  # some servers encode them twice
         arguments = json.loads(arguments)
     return {
         "type": "function",

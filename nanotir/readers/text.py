@@ -14,18 +14,8 @@ _MAX_FILE_BYTES = 2**31
 _CHUNK_BYTES = 2**20
 
 # Given a free choice, chardet takes the one accent of a short file for a letter of another script.
-_ENCODINGS = [
-    "ascii",
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
-    "cp1252",  # Windows-1252, which Excel writes unless it is told not to
-]
+_UNICODE = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be".split()
+_CODE_PAGES = "cp1252 cp1250 cp1251 gb18030 cp932 cp949".split()  # Excel's, unless told otherwise
 
 # The first bytes of a file give away its format.
 _GZIP_START = b"\x1f\x8b"
@@ -34,17 +24,17 @@ _XLS_START = b"\xd0\xcf\x11\xe0"
 
 
 def read_text(file: Path) -> str:
-    """Return the text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """Return the text of a file in Unicode, or in one of the common Windows code pages."""
     raw = _read_bytes(file)
     encoding = chardet.detect(
         raw,
-        include_encodings=_ENCODINGS,
+        include_encodings=_UNICODE + _CODE_PAGES,
         max_bytes=_MAX_FILE_BYTES,  # the first accent may be on the last line
         no_match_encoding="utf-8",
         compat_names=False,  # Python's names for the encodings
     )["encoding"]
-    if encoding == "cp1252":
-        print(f"note: {file} is not UTF-8, so it is read as Windows-1252", file=sys.stderr)
+    if encoding in _CODE_PAGES:
+        print(f"note: {file} is not UTF-8, so it is read as {encoding}", file=sys.stderr)
     try:
         return raw.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:

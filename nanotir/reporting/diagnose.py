@@ -101,15 +101,15 @@ def _tool_avoidance(steps: _Steps, settings: _Settings) -> str | None:
 def _failing_tool(steps: _Steps, settings: _Settings) -> str | None:
     # A tool's exception goes to the model and not to the user, so a broken one would go unseen.
     failing = []
-    for entry in settings.get("tools", ()):
-        _, _, name = entry.rpartition(":")
-        successes = [step.get(f"tool_success/{name}") for step in steps[-_WINDOW:]]
-        if successes == [0] * _WINDOW:
+    for metric in steps[-1]:
+        kind, _, name = metric.partition("/")
+        successes = [step.get(metric) for step in steps[-_WINDOW:]]
+        if kind == "tool_success" and successes == [0] * _WINDOW and name != "malformed-call":
             failing.append(name)
     if failing:
         return (
             f"For {_WINDOW} steps, every call of {' and '.join(failing)} has failed. Read the "
-            "errors in the report's episodes. Fix the function, show its use in --trajectories, "
+            "errors in the report's episodes. Fix the tool, show its use in --trajectories, "
             f"or try a --tool-timeout above {settings['tool_timeout']}."
         )
     return None

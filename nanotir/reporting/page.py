@@ -16,6 +16,7 @@ from typing import Any
 
 import jinja2
 
+from nanotir.console import cut_off_note
 from nanotir.files import read_json_lines, read_json_object, write_atomically
 from nanotir.recipes import Config
 from nanotir.reporting.diagnose import diagnose
@@ -37,27 +38,6 @@ _CURVES = {
 _STAGES = ("base", "sft", "rl")
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #000000 #888888".split()
 _GROUPS_SHOWN = 8  # of each step
-_QUESTION_SHOWN = 200  # characters
-
-
-@dataclass(frozen=True)
-class _Finding:
-    """Something that `diagnose` found, and the first and last step at which it held."""
-
-    first_step: int
-    last_step: int
-    text: str  # as of the last step
-
-
-@dataclass(frozen=True)
-class _Group:
-    """The saved episodes of one problem in one step."""
-
-    question: str
-    answer: str | None
-    right: int  # how many episodes are right
-    columns: list[str]  # the numbers to list for each episode
-    episodes: list[_Line]
 
 
 @dataclass(frozen=True)
@@ -71,9 +51,8 @@ class _Run:
     evals: list[_Line]  # evals.jsonl
     scores: list[str]  # held out: of the base model, after SFT and after RL
     held_out: list[str]  # the names of the sets that those scores are of
-    tools: dict[str, list[str]]  # how each was used at those stages; empty without --tools
-    findings: dict[str, _Finding]  # by name
-    groups: dict[int, list[_Group]]  # by step
+    findings: dict[str, _Line]  # by name
+    groups: dict[int, list[list[_Line]]]  # by step
 
 
 def write_report(
@@ -107,11 +86,15 @@ def _render(runs: list[_Run]) -> str:
         lstrip_blocks=True,
     )
     environment.filters["signed"] = "{:+.2f}".format
+    environment.tests["reward_term"] = lambda name: name.endswith("_reward")
     template = environment.get_template(_TEMPLATE.name)
-    charts = {title: _chart(runs, metric, title) for metric, title in _CURVES.items()}
-    return template.render(
-        runs=runs, charts=charts, tool_charts=_tool_charts(runs), differing_flags=_differing_flags
-    )
+    curves = dict(_CURVES)
+    for run in runs:
+        if run.settings.get("tools"):  # each tool's calls and success, as in "tool_calls/price"
+            by_tool = {metric for line in run.steps for metric in line if "/" in metric}
+            curves |= {metric: metric for metric in sorted(by_tool)}
+    charts = {title: _chart(runs, metric, title) for metric, title in curves.items()}
+    return template.render(runs=runs, charts=charts, differing_flags=_differing_flags)
 
 
 def _read_run(folder: Path, name: str, colour: str, shown_steps: Sequence[int]) -> _Run:
@@ -122,9 +105,6 @@ def _read_run(folder: Path, name: str, colour: str, shown_steps: Sequence[int]) 
     scores = read_json_object(folder / "eval.json")
     if steps and not shown_steps:
         shown_steps = [int(steps[0]["step"]), int(steps[-1]["step"])]
-    tools = {}
-    for tool in _tool_names(settings, [*steps, *scores.values()]):
-        tools[tool] = [_format_use(tool, scores.get(stage)) for stage in _STAGES]
     return _Run(
         name=name,
         colour=colour,
@@ -133,7 +113,6 @@ def _read_run(folder: Path, name: str, colour: str, shown_steps: Sequence[int]) 
         evals=read_json_lines(folder / "evals.jsonl"),
         scores=[_format_score(scores.get(stage)) for stage in _STAGES],
         held_out=sorted({name for stage in scores.values() for name in stage.get("sets", ())}),
-        tools=tools,
         findings=_findings(steps, settings),
         groups={step: _read_groups(folder, step) for step in sorted(set(shown_steps))},
     )
@@ -144,28 +123,8 @@ def _format_score(scores: dict[str, Any] | None) -> str:
     if not scores:
         return ""
     low, high = scores["interval"]
-    return f"{scores['avg']:.0%} ({low:.0%} to {high:.0%}) of {scores['problems']}"
-
-
-def _tool_names(settings: dict[str, Any], lines: list[_Line]) -> list[str]:
-    """List the tools of a run with --tools: its own, called or not, and any other that was."""
-    if not settings.get("tools") or not settings["tool"]:
-        return []
-    own = [entry.rpartition(":")[2] for entry in settings["tools"]]
-    counted = set()
-    for line in lines:
-        counted |= {key.partition("/")[2] for key in line if key.startswith("tool_calls/")}
-    return own + sorted(counted - set(own))
-
-
-def _format_use(tool: str, scores: dict[str, Any] | None) -> str:
-    """Return a tool's calls per episode and their success, or nothing if it was not evaluated."""
-    if not scores:
-        return ""
-    calls = scores.get(f"tool_calls/{tool}")
-    if not calls:
-        return "none"
-    return f"{calls:.2f}, {scores[f'tool_success/{tool}']:.0%} ok"
+    score = f"{scores['avg']:.0%} ({low:.0%} to {high:.0%}) of {scores['problems']}"
+    return score + cut_off_note(scores)
 
 
 def _differing_flags(run: _Run, first_run: _Run) -> str:
@@ -180,52 +139,21 @@ def _differing_flags(run: _Run, first_run: _Run) -> str:
     return " ".join(flags)
 
 
-def _findings(steps: list[_Line], settings: dict[str, Any]) -> dict[str, _Finding]:
-    """Diagnose the run as it stood after each of its steps."""
-    findings: dict[str, _Finding] = {}
+def _findings(steps: list[_Line], settings: dict[str, Any]) -> dict[str, _Line]:
+    """Diagnose the run after each of its steps. Note when each finding first and last held."""
+    findings: dict[str, _Line] = {}
     for count, line in enumerate(steps, 1):
         for name, text in diagnose(steps[:count], settings).items():
-            first_step = findings[name].first_step if name in findings else line["step"]
-            findings[name] = _Finding(first_step=first_step, last_step=line["step"], text=text)
+            finding = findings.setdefault(name, {"first_step": line["step"]})
+            finding |= {"last_step": line["step"], "text": text}
     return findings
 
 
-def _read_groups(folder: Path, step: int) -> list[_Group]:
-    """Return the first few groups of episodes that were saved at `step`."""
+def _read_groups(folder: Path, step: int) -> list[list[_Line]]:
+    """Return the groups of episodes that were saved at `step`."""
     records = read_json_lines(folder / "episodes" / f"step-{step:04d}.jsonl")
-    groups = []
-    for _, episodes in groupby(records, key=lambda record: record["group"]):
-        groups.append(_make_group(list(episodes)))
-        if len(groups) == _GROUPS_SHOWN:
-            break
-    return groups
-
-
-def _make_group(episodes: list[_Line]) -> _Group:
-    first = episodes[0]
-    question = first["question"]
-    if len(question) >= _QUESTION_SHOWN:
-        question = question[:_QUESTION_SHOWN] + "…"
-    reward_terms = [name for name in first if name.endswith("_reward")]
-    return _Group(
-        question=question,
-        answer=first["answer"],
-        right=sum(episode["correct"] for episode in episodes),
-        columns=["advantage", "reward", *reward_terms],
-        episodes=episodes,
-    )
-
-
-def _tool_charts(runs: list[_Run]) -> dict[str, str]:
-    """Draw the calls of each tool and then their success, for the runs that have the tool."""
-    tools = dict.fromkeys(tool for run in runs for tool in run.tools)  # each once, in order
-    charts = {}
-    for metric, label in (("tool_calls", "calls"), ("tool_success", "share ok")):
-        for tool in tools:
-            title = f"{tool}: {label}"
-            having_it = [run for run in runs if tool in run.tools]
-            charts[title] = _chart(having_it, f"{metric}/{tool}", title)
-    return charts
+    groups = [list(episodes) for _, episodes in groupby(records, key=lambda one: one["group"])]
+    return groups[:_GROUPS_SHOWN]
 
 
 def _chart(runs: list[_Run], metric: str, title: str) -> str:

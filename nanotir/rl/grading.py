@@ -3,6 +3,7 @@
 `--reward-function FILE.py:NAME` puts your `NAME(problem, episode)` in place of our grader.
 """
 
+import inspect
 import math
 import signal
 import threading
@@ -23,6 +24,7 @@ from nanotir.reward import grade, outcome_reward
 from nanotir.rollout import Episode
 from nanotir.sandbox import Sandbox
 from nanotir.user_code import load_function
+from nanotir.user_thread import OutOfTime, user_thread
 
 RewardFunction = Callable[[Problem, Episode], bool | float]
 
@@ -33,16 +35,13 @@ class RewardOutage(TrainingError):
     """The user's reward function has failed on every episode of a batch."""
 
 
-class _OutOfTime(BaseException):
-    """Raised inside a reward function. It is no Exception, which a retry loop would catch."""
-
-
 @dataclass(frozen=True)
 class Verdict:
     """What the grader made of one episode."""
 
     outcome: float  # the reward's first term
     failure: str | None = None  # why there was no real verdict; the episode then counts as wrong
+    is_score: bool = False  # the outcome is a number from --reward-function, not right or wrong
 
     @property
     def correct(self) -> bool:
@@ -84,7 +83,7 @@ def grade_groups(
 
 def judge_all(asked: list[tuple[Problem, Episode]], sandbox: Sandbox, cfg: Config) -> list[Verdict]:
     """Return a verdict on each episode, in order."""
-    reward_function = load_reward_function(cfg.reward_function)
+    reward_function = load_reward_function(cfg.reward_function, cfg.reward_timeout)
     if reward_function:
         return _judge_in_turn(asked, sandbox, reward_function, cfg)
 
@@ -111,7 +110,7 @@ def _judge_in_turn(
         try:
             with _time_limit(cfg.reward_timeout):
                 verdict = judge(problem, episode, sandbox, reward_function, cfg.wrong_reward)
-        except _OutOfTime:
+        except OutOfTime:
             verdict = too_slow
         verdicts.append(verdict)
     return verdicts
@@ -119,7 +118,7 @@ def _judge_in_turn(
 
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """Raise _OutOfTime in the block after this long. Only the main thread can be interrupted."""
+    """Raise OutOfTime in the block after this long. Only the main thread can be interrupted."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -127,7 +126,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
     def interrupt(_number: int, _frame: Any) -> None:
         if not is_over.is_set():
-            raise _OutOfTime
+            raise OutOfTime
 
     def watch(thread_id: int) -> None:
         while not is_over.wait(seconds):  # again, if a bare `except:` has swallowed the first
@@ -155,7 +154,7 @@ def judge(
         return _judge_answer(problem, episode, wrong)
     try:
         if own is not None:
-            return Verdict(_as_outcome(own(problem, episode), wrong))
+            return _as_verdict(own(problem, episode), wrong)
         return _judge_program(problem, episode, sandbox, wrong)
     except (Exception, SystemExit) as error:  # one odd row must not end a run of days
         return Verdict(wrong, f"{type(error).__name__}: {error}")
@@ -172,11 +171,19 @@ def report_failures(verdicts: list[Verdict], cfg: Config) -> None:
     tqdm.write(f"warning: {summary}. They count as wrong.")
 
 
-def load_reward_function(name: str | None) -> RewardFunction | None:
-    """Return the function that "FILE.py:NAME" names."""
+def load_reward_function(name: str | None, timeout: float = math.inf) -> RewardFunction | None:
+    """Return the function that "FILE.py:NAME" names. An async one has `timeout` seconds."""
     if name is None:
         return None
-    return load_function("--reward-function", name)
+    function = load_function("--reward-function", name)
+
+    def awaited(problem: Problem, episode: Episode) -> Any:
+        score = function(problem, episode)
+        if inspect.isawaitable(score):
+            return user_thread().submit(lambda: score, timeout).result()
+        return score
+
+    return awaited
 
 
 def _judge_answer(problem: Problem, episode: Episode, wrong: float) -> Verdict:
@@ -190,17 +197,17 @@ def _judge_answer(problem: Problem, episode: Episode, wrong: float) -> Verdict:
 
 
 def _judge_program(problem: Problem, episode: Episode, sandbox: Sandbox, wrong: float) -> Verdict:
-    reply = episode.reply
-    programs = [call.code for call in episode.calls if call.name == PYTHON]
-    if programs:  # if the reply holds no program, the last one that the model ran is graded
-        reply = f"```python\n{programs[-1]}\n```\n{reply}"
+    # If the reply holds no program, the last that the model ran is graded. As among the reply's own
+    # blocks, a call that only uses an earlier one's function is no new program.
+    blocks = [f"```python\n{call.code}\n```\n" for call in episode.calls if call.name == PYTHON]
+    reply = "".join(blocks) + episode.reply
     correct = grade(reply, problem.answer, tests=problem.tests, run=sandbox.run)
     return Verdict(outcome_reward(correct, wrong))
 
 
-def _as_outcome(score: bool | float, wrong: float) -> float:
+def _as_verdict(score: Any, wrong: float) -> Verdict:
     if type(score).__name__ in ("bool", "bool_"):  # numpy has a bool type too
-        return outcome_reward(bool(score), wrong)
+        return Verdict(outcome_reward(bool(score), wrong))
     if not math.isfinite(score):
         raise ValueError(f"the reward function returned {score}")
-    return float(score)
+    return Verdict(float(score), is_score=True)

@@ -8,7 +8,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from nanotir.packing import Row, micro_batches
+from nanotir.chat import Chat
+from nanotir.packing import Row, make_batch, micro_batches
 from nanotir.policy import LoraPolicy, Policy
 from nanotir.policy.scorer import Scorer
 from nanotir.ranks import compute_dtype, gather
@@ -52,6 +53,29 @@ def load_policy(model: str, cfg: Config) -> Policy:
         return Policy(*settings, compile=cfg.compile)
     except SafetensorError as error:
         raise ValueError(f"the weights in {model} are damaged ({error}). Restore them.") from None
+
+
+@torch.no_grad()
+def check_can_stop(policy: Policy, chat: Chat) -> None:
+    """Refuse LoRA if the frozen output layer cannot tell the end token from some other tokens.
+
+    In a base model, the tokens that pretraining never saw have all but the same output weights.
+    """
+    if not isinstance(policy, LoraPolicy):
+        return
+    turns = [{"role": "user", "content": "What is 1 + 1?"}, {"role": "assistant", "content": "2."}]
+    tokens, mask = chat.encode(turns)
+    weight = policy.model.get_output_embeddings().weight
+    distances = torch.cat([(part - weight[tokens[-1]]).norm(dim=1) for part in weight.split(4096)])
+    twins = (distances < 0.1 * weight[tokens[-1]].norm()).nonzero().flatten().tolist()
+    # Score a few of them in the end token's place. A model that has learnt it prefers it by far.
+    others = [twin for twin in twins if twin not in chat.stop_ids][:8]
+    rows = [Row(tokens=[*tokens[:-1], last], mask=mask) for last in (tokens[-1], *others)]
+    if others and policy.score(make_batch(rows))[0][:, -1].softmax(dim=0)[0] < 0.9:
+        raise ValueError(
+            f"this model was never trained on {chat.decode(tokens[-1:])}, which ends a turn, and "
+            "LoRA cannot teach it. Pass --plain-dialogue or --lora-rank None."
+        )
 
 
 def load_models(policy: Policy, start: str, cfg: Config) -> Models:

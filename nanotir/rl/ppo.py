@@ -135,7 +135,7 @@ def _discounted_sums(terms: Tensor, discount: float) -> Tensor:
     for term in reversed(terms.tolist()):
         total = term + discount * total
         sums.append(total)
-    return torch.from_numpy(np.array(sums[::-1])).to(terms)
+    return terms.new_tensor(sums[::-1])
 
 
 def value_loss(

@@ -89,6 +89,12 @@ def write_rows(out: Path, rows: Iterable[Row], keep_progress: bool = False) -> N
     print(f"Saved in {out}")
 
 
+def saved_settings(out: Path) -> Row:
+    """Return the settings of the unfinished work on `out`, if there is any."""
+    lines = read_json_lines(_progress_file(out))
+    return lines[0] if len(lines) > 1 else {}
+
+
 def _progress_file(out: Path) -> Path:
     return out.with_name(out.name + ".partial")
 

@@ -6,6 +6,7 @@ Every stage that samples episodes starts here.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nanotir.chat import Chat
@@ -20,13 +21,31 @@ from nanotir.sampler.vllm_setup import why_not_vllm
 from nanotir.sandbox import Sandbox
 from nanotir.tools import Toolbox, load_tools
 
+_ASKS_FOR_PROGRAM = "For a programming task, end with the whole program in a python fence."
+
+
+def with_prompt_for(problems: list[Problem], cfg: Config, saved: dict[str, Any]) -> Config:
+    """Replace the demo's prompts, which ask for a box, if a problem's grader takes a program.
+
+    `saved` are the settings of the run that is being resumed, which keeps its prompts.
+    """
+    has_tests = [problem.tests is not None for problem in problems]
+    prompts: dict[str, Any] = {}
+    for name in ("system_prompt", "no_tool_prompt"):
+        default = getattr(Config, name)
+        if any(has_tests) and getattr(cfg, name) == default and saved.get(name) != default:
+            method, _, _ = default.partition(" Put the answer")
+            start = method if all(has_tests) else default
+            prompts[name] = f"{start} {_ASKS_FOR_PROGRAM}"
+    return replace(cfg, **prompts)
+
 
 def load_chat(cfg: Config, examples: Sequence[dict[str, Any]] = ()) -> Chat:
     """Load the tokenizer and the prompt format. That is quick, and needs no weights."""
     check_gpu()
-    load_reward_function(cfg.reward_function)  # a mistake in it should show before any long work
     check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens, packed=False)
     schemas = load_toolbox(cfg).schemas
+    load_reward_function(cfg.reward_function)  # a mistake in it should show before any long work
     return Chat(cfg.model, examples=examples, tools=schemas, **cfg.prompting())
 
 

@@ -1,7 +1,6 @@
 """Watch one episode as it is written, for `evaluate.py --ask`."""
 
 import sys
-from collections import Counter
 
 from nanotir.chat import Chat
 from nanotir.console import printable
@@ -24,18 +23,9 @@ def ask(agent: Agent, question: str, seed: int, temperature: float, top_p: float
                 loop.step()
         loop.pause()  # only then does the sampler hand over an unfinished turn
         printer.print_news(episode)
-    calls = str(len(episode.calls))
-    if agent.toolbox.names and episode.calls:
-        calls += f" ({_calls_by_tool(episode)})"
     tokens = f"{episode.response_length} of {agent.max_tokens}"
-    print(f"\n\n[stop: {episode.stop}; calls: {calls}; tokens: {tokens}]")
+    print(f"\n\n[stop: {episode.stop}; calls: {len(episode.calls)}; tokens: {tokens}]")
     return episode
-
-
-def _calls_by_tool(episode: Episode) -> str:
-    """Count the calls, as in "price 2, code_interpreter 1"."""
-    counts = Counter("malformed" if call.malformed else call.name for call in episode.calls)
-    return ", ".join(f"{name} {count}" for name, count in counts.items())
 
 
 class _Printer:

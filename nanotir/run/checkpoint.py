@@ -108,6 +108,9 @@ class Checkpoint:
     def _restore(self, progress: dict[str, Any]) -> None:
         folder = self._folder / str(self._number)
         self.notes = _read_notes(folder)
+        for damage in gather(_find_damage(folder)):
+            if damage:
+                raise TrainingError(damage)
         try:
             self._transfer(load, checkpoint_id=folder)
         except CheckpointException as error:
@@ -180,6 +183,26 @@ def read_progress(run_folder: Path) -> dict[str, Any]:
     return progress
 
 
+def _find_damage(folder: Path) -> str | None:
+    """Check this rank's share of the tensors. Each is a zip archive, whose checksum torch skips."""
+    places = list(FileSystemReader(folder).read_metadata().storage_data.values())
+    for place in places[RANK::RANKS]:
+        file = folder / place.relative_path
+        try:
+            with open(file, "rb") as stream:
+                stream.seek(place.offset)
+                _check_archive(io.BytesIO(stream.read(place.length)))
+        except Exception as error:  # a damaged archive can raise anything
+            return _damaged(file, str(error))
+    return None
+
+
+def _check_archive(file: Path | io.BytesIO) -> None:
+    with zipfile.ZipFile(file) as archive:
+        if archive.testzip():
+            raise ValueError("its checksum is wrong")
+
+
 def _read_notes(folder: Path) -> dict[str, Any]:
     """Return the notes of a save that `read_progress` has checked."""
     old_file = migration.old_notes_file(folder)
@@ -187,9 +210,7 @@ def _read_notes(folder: Path) -> dict[str, Any]:
     try:
         if old_file:
             return migration.read_notes(old_file)
-        with zipfile.ZipFile(file) as archive:
-            if archive.testzip():  # torch would not notice
-                raise ValueError("its checksum is wrong")
+        _check_archive(file)
         return torch.load(file, weights_only=True)
     except Exception as error:  # each of these readers has errors of its own
         raise TrainingError(_damaged(file, str(error))) from None

@@ -10,24 +10,15 @@ from transformers import AutoConfig
 from nanotir.chat import Chat
 from nanotir.data import Problem
 from nanotir.graders import is_readable
+from nanotir.model_checks import without_weights
 from nanotir.packing import Row
-from nanotir.ranks import own_cores
 from nanotir.recipes import Config
 from nanotir.run.agent import choose_sampler, episode_tokens
-from nanotir.run.memory import (
-    Workload,
-    planned_dtype,
-    print_memory_plans,
-    print_verdict,
-    without_weights,
-)
+from nanotir.run.memory import Workload, planned_dtype, print_memory_plans, print_verdict
 from nanotir.sampler.vllm_setup import why_not_vllm
-from nanotir.sandbox import Sandbox
 
 _SAMPLE = 200  # the most problems of a set whose answers are checked, or whose prompts are measured
 _GOLDS_SHOWN = 3
-_LIBRARIES = ["numpy", "scipy", "sympy", "mpmath", "networkx", "pandas", "matplotlib", "sklearn"]
-_IMPORT_SECONDS = 60
 
 
 def dry_run(
@@ -38,7 +29,7 @@ def dry_run(
     examples: Sequence[Row],
     episodes: dict[str, int],  # how many the run samples, by their purpose
 ) -> None:
-    """Print one prompt, checks of the gold answers and the sandbox, the cost, and the memory."""
+    """Print one prompt, a check of the gold answers, the cost, and the memory."""
     # These two also refuse what the real run would refuse.
     longest_episode = episode_tokens(cfg, chat, held_out)
     sampler_here = choose_sampler(cfg)
@@ -48,7 +39,6 @@ def dry_run(
     print(f"\nOne prompt:\n\n{prompt}\n")
     _check_gold("RL", problems)
     _check_gold("held-out", held_out)
-    _check_imports(_LIBRARIES)
 
     example_lengths = [len(example["tokens"]) for example in examples]
     _print_cost(cfg, episodes, example_lengths)
@@ -83,18 +73,6 @@ def _check_gold(name: str, problems: list[Problem]) -> None:
     print(f"Gold {name} answers that the grader can read: {readable_count} of {len(sample)}")
     for gold in unreadable[:_GOLDS_SHOWN]:
         print(f"    unreadable: {gold!r:.80}")
-
-
-def _check_imports(libraries: list[str]) -> None:
-    """Import each library in the sandbox, and print which of them a model's code can use."""
-    with Sandbox(own_cores(), _IMPORT_SECONDS) as sandbox:
-        # The name goes by stdin: in the code, it would start a server that loads much more.
-        calls = {name: sandbox.submit("__import__(input())", stdin=name) for name in libraries}
-        working = [name for name, call in calls.items() if call.result().ok]
-    missing = [name for name in libraries if name not in working]
-    print("Code in the sandbox can import:", ", ".join(["the standard library", *working]))
-    if missing:
-        print("It cannot import:", ", ".join(missing))
 
 
 def _print_cost(cfg: Config, episodes: dict[str, int], example_lengths: Sequence[int]) -> None:

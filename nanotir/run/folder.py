@@ -12,14 +12,13 @@
 Every rank reads the folder, and only rank 0 writes to it.
 """
 
-import fcntl
 import math
-import os
 import platform
 import shutil
 import time
 import uuid
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -31,12 +30,13 @@ from nanotir.data import load_problems, load_trajectories
 from nanotir.files import (
     Digest,
     append_json_line,
+    locked_folder,
     read_json_lines,
     read_json_object,
     write_json_lines,
     write_json_object,
 )
-from nanotir.ranks import RANK, gather
+from nanotir.ranks import RANK, gather, on_rank_zero
 from nanotir.recipes import Config
 from nanotir.run.progress import Progress
 from nanotir.user_code import fingerprints
@@ -49,26 +49,30 @@ class RunLog:
     """Reads and writes the run folder `out`, or a new one under runs/ that is called after `name`.
 
     `out` must be empty, or hold a run of the same `script`, which is then resumed. Nothing is
-    written until `start`.
+    written in it until `start`.
     """
 
     def __init__(self, out: str | None, name: str, script: str | None = None) -> None:
-        folder = Path(out).expanduser() if out else _new_folder_name(name)
-        self.folder = gather(folder)[0]  # a new name holds the time, so all ranks take rank 0's
-        self._new_name = None if out else name  # until `start` has claimed a folder of that name
         self._script = script
-        self.saved = read_json_object(self.folder / "config.json") if out else {}  # if resuming
+        self._lock = ExitStack()
+        with ExitStack() as on_failure:
+            on_failure.push(self._lock)
+            # First the lock, so that what we then find in the folder stays true.
+            self.folder: Path = gather(on_rank_zero(lambda: self._take_folder(out, name)))[0]
+            self.saved = read_json_object(self.folder / "config.json")  # if resuming
+            self._refuse_other_runs()
+            on_failure.pop_all()
         self.progress = Progress(is_resumed=bool(self.saved))
         self.digests: dict[str, str] = {}  # of the raw rows of each file setting that was loaded
+        self.trained_on: set[str] = set()  # the hashes of the policy's training questions so far
         self._code: dict[str, str] = {}  # a hash of each file of the user's functions
         self._trackers: list[Any] = []
-        self._lock: int | None = None
 
+    def _refuse_other_runs(self) -> None:
         if self.saved.get("format_version", 0) > migration.FORMAT_VERSION:
             raise ValueError(f"a newer nanotir wrote {self.folder}. Upgrade, or pass a new --out.")
-        if script and self.saved.get("script") == script:
-            self._take_lock()
-        elif out and _is_in_use(self.folder):
+        is_resumed = self._script and self.saved.get("script") == self._script
+        if not is_resumed and _is_in_use(self.folder):
             raise FileExistsError(
                 f"{self.folder} is in use, and a run is never overwritten. Pass a new --out."
             )
@@ -143,22 +147,19 @@ class RunLog:
     def start(self, cfg: Config, guarded: dict[str, bool] | None = None) -> None:
         """Create the folder, or take it up again. Record the settings and the sandbox's guards."""
         gather(None)  # wait until every rank has checked the folder as it was
-        if self._new_name is not None:
-            claimed = _claim(self.folder, self._new_name) if RANK == 0 else None
-            self.folder = gather(claimed)[0] or self.folder
-            self._new_name = None
         if RANK == 0:
             (self.folder / "episodes").mkdir(parents=True, exist_ok=True)
-            self._take_lock()
             if self._is_extended(cfg):
                 self._keep_old_end(self.saved["steps"])
+            before = self.saved.get("sandbox", {})  # a guard counts only if every start had it
+            guarded = {name: on and before.get(name, True) for name, on in (guarded or {}).items()}
             run_id = self.saved.get("id", uuid.uuid4().hex)
             config = {
                 "format_version": migration.FORMAT_VERSION,
                 "versions": _versions(),
                 "data": self.digests,
                 "code": self._code,
-                "sandbox": [*self.saved.get("sandbox", []), guarded],  # one entry for each start
+                "sandbox": guarded,
                 "script": self._script,
                 "id": run_id,
                 **asdict(cfg),
@@ -182,13 +183,11 @@ class RunLog:
                 kept = [line for line in read_json_lines(file) if line["step"] <= step]
                 write_json_lines(file, kept)
 
-    def write_step(self, metrics: dict[str, Any], seconds_left: float | None, cfg: Config) -> None:
+    def write_step(self, metrics: dict[str, Any], cfg: Config) -> None:
         """Save and print the metrics of an RL step."""
         self._append("metrics.jsonl", metrics, tracker_section="rl")
         if RANK == 0:
-            self.progress.show_step(metrics, seconds_left)
-            steps = read_json_lines(self.folder / "metrics.jsonl")
-            self.progress.show_new_findings(steps, asdict(cfg))
+            self.progress.show_step(read_json_lines(self.folder / "metrics.jsonl"), cfg)
 
     def write_step_eval(self, step: int, scores: dict[str, Any]) -> None:
         """Save the held-out scores after an RL step."""
@@ -218,8 +217,7 @@ class RunLog:
     def __exit__(self, *_: object) -> None:
         for tracker in self._trackers:
             tracker.finish()
-        if self._lock is not None:
-            os.close(self._lock)
+        self._lock.close()
 
     def _is_extended(self, cfg: Config) -> bool:
         """Say whether the folder holds a finished run, and `cfg` asks for more steps."""
@@ -247,17 +245,18 @@ class RunLog:
             shutil.rmtree(kept_model, ignore_errors=True)  # --keep-every saved the same weights
             model.rename(kept_model)
 
-    def _take_lock(self) -> None:
-        """Keep other runs out of the folder, until `__exit__` or the end of this process."""
-        if RANK > 0 or self._lock is not None:
-            return
-        self._lock = os.open(self.folder, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FileExistsError(f"a run is going on in {self.folder}. Stop it first.") from None
-        except OSError:
-            pass  # some network file systems have no locks
+    def _take_folder(self, out: str | None, name: str) -> Path:
+        """Lock `out`, or else a new runs/NAME-DATE-TIME, until `__exit__` or this process ends."""
+        while True:
+            folder = Path(out or time.strftime(f"runs/{name}-%Y%m%d-%H%M%S")).expanduser()
+            try:
+                if out or not folder.exists():
+                    self._lock.enter_context(locked_folder(folder, owner=folder))
+                    return folder
+            except FileExistsError:
+                if out:
+                    raise
+            time.sleep(0.2)  # another run has taken this second's name
 
     def _append(self, name: str, line: dict[str, Any], tracker_section: str) -> None:
         """Add a line to the file `name`, and send its floats to the trackers."""
@@ -275,29 +274,8 @@ def all_rows(rows_by_source: dict[str, list[Any]]) -> list[Any]:
     return [row for rows in rows_by_source.values() for row in rows]
 
 
-def _new_folder_name(name: str) -> Path:
-    """Return runs/NAME-DATE-TIME. If that is taken, wait for the next second."""
-    while True:
-        folder = Path("runs", time.strftime(f"{name}-%Y%m%d-%H%M%S"))
-        if not folder.exists():
-            return folder
-        time.sleep(0.2)
-
-
-def _claim(folder: Path, name: str) -> Path:
-    """Create the new `folder`. If another run has got there first, create a later one."""
-    while True:
-        try:
-            folder.mkdir(parents=True)
-            return folder
-        except FileExistsError:
-            folder = _new_folder_name(name)
-
-
 def _is_in_use(folder: Path) -> bool:
     """Say whether anything is at `folder`, besides the half-written files that a kill leaves."""
-    if folder.is_file():
-        return True
     return any(entry.suffix != ".partial" for entry in folder.glob("*"))
 
 

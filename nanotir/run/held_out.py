@@ -1,14 +1,17 @@
 """Which problems a run trains on, and which it holds out for evaluation."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from nanotir.chat import Chat
 from nanotir.console import report_selection
-from nanotir.data import Problem, choose_problems, question_key
+from nanotir.data import Problem, Trajectory, choose_problems
 from nanotir.files import read_json_lines
+from nanotir.readers.overlap import inner_keys, is_among, question_key
 from nanotir.recipes import Config
+from nanotir.run.saved_model import trained_questions
 from nanotir.sizes import is_sample
 
 _FEWEST_TO_SPLIT = 40  # problems
@@ -26,6 +29,41 @@ def without_stand_ins(cfg: Config) -> Config:
 
 def question_keys(problems: list[Problem]) -> set[str]:
     return {question_key(problem.question) for problem in problems}
+
+
+def question_hashes(questions: Iterable[str]) -> set[str]:
+    """Return the hashes by which a saved model knows its training questions."""
+    return {_hash(key) for question in questions for key in inner_keys(question)}
+
+
+def questions_of(trajectories: list[Trajectory], held_out: set[str]) -> list[str]:
+    """Return the questions that SFT may train on."""
+    turns = [turn for trajectory in trajectories for turn in trajectory.messages]
+    questions = [turn["content"] for turn in turns if turn["role"] == "user"]
+    return [question for question in questions if not is_among(question, held_out)]
+
+
+def unseen(problems: list[Problem], model: str) -> list[Problem]:
+    """Return the problems that `model` has not been trained on."""
+    seen = trained_questions(model)
+    return [problem for problem in problems if _hash(question_key(problem.question)) not in seen]
+
+
+def unseen_sets(sets: dict[str, list[Problem]], model: str) -> dict[str, list[Problem]]:
+    """Leave out of each evaluation set what `model` has been trained on, and say so."""
+    kept_sets = {}
+    for name, problems in sets.items():
+        kept = unseen(problems, model)
+        if len(kept) < len(problems):
+            count = f"{len(problems) - len(kept)} of the {len(problems)} problems in {name}"
+            print(f"{model} was trained on {count}, so those are not held out.")
+        if kept:
+            kept_sets[name] = kept
+    return kept_sets
+
+
+def _hash(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:12]
 
 
 def read_stored_problems(file: Path) -> list[Problem]:
@@ -47,26 +85,24 @@ def split_problems(
     if not cfg.hold_out:
         return chosen, []
     own_part = read_stored_problems(run_folder / "held_out.jsonl")  # a run keeps its split
-    own_part = own_part or _draw_tenth(chosen, cfg.problems)
+    own_part = own_part or _draw_tenth(unseen(chosen, cfg.model), cfg.problems)
     keys = question_keys(own_part)
-    return [problem for problem in chosen if question_key(problem.question) not in keys], own_part
+    return [problem for problem in chosen if not is_among(problem.question, keys)], own_part
 
 
 def _draw_tenth(problems: list[Problem], source: str) -> list[Problem]:
     """Choose the problems to hold out, and say so."""
     if len(problems) < _FEWEST_TO_SPLIT:
         print(
-            f"Nothing is evaluated: {source} has under {_FEWEST_TO_SPLIT} problems, too few to "
-            "hold some out. Pass --eval-problems FILE for a score."
+            f"Nothing is evaluated: {source} has under {_FEWEST_TO_SPLIT} problems that are new to "
+            "the model, too few to hold some out. Pass --eval-problems FILE for a score."
         )
         return []
-
-    def lot(problem: Problem) -> bytes:  # not by --seed, so that runs can be compared
-        return hashlib.sha256(question_key(problem.question).encode()).digest()
 
     count = min(max(len(problems) // 10, _FEWEST_HELD_OUT), _MOST_HELD_OUT)
     print(
         f"Held out {count} of the {len(problems)} problems in {source}, for evaluation. To train "
         "on all of them, pass --eval-problems FILE or --eval-problems None."
     )
-    return sorted(problems, key=lot)[:count]
+    # The draw is not by --seed, so that runs can be compared.
+    return sorted(problems, key=lambda problem: _hash(question_key(problem.question)))[:count]

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from nanotir.policy.scorer import LOGITS_CHUNK
 from nanotir.ranks import RANKS, best_device, compute_dtype
@@ -57,8 +56,11 @@ def print_verdict(workload: Workload, cfg: Config) -> None:
     print(f"\nVerdict for {name}, where tensors may take {_USABLE * gpu_bytes / _GIB:.1f} GiB:")
     for ranks in _rank_counts(cfg):
         gpus = "1 GPU" if ranks == 1 else f"{ranks} GPUs"
-        peak = _peak(workload, cfg, ranks, gpu_bytes)
+        plan = _memory_plan(workload, cfg, ranks)
         sampler_bytes = sum(_sampler_items(workload, cfg, ranks).values())
+        if workload.sampler == "vllm":  # it takes its whole share, whatever it needs
+            plan[_SAMPLING] += cfg.sampler_memory * gpu_bytes - sampler_bytes
+        peak = max(plan[_TRAINING], plan[_SAMPLING])
         if workload.sampler == "vllm" and cfg.sampler_memory * gpu_bytes < sampler_bytes:
             share = sampler_bytes / gpu_bytes
             print(f"On {gpus} it does not fit: vLLM needs a --sampler-memory above {share:.2f}.")
@@ -68,30 +70,10 @@ def print_verdict(workload: Workload, cfg: Config) -> None:
             print(f"On {gpus} it fits, with a peak of {peak / _GIB:.1f} GiB.")
 
 
-def _peak(workload: Workload, cfg: Config, ranks: int, gpu_bytes: float) -> float:
-    """Return the most bytes that the run holds at one time, on a GPU of `gpu_bytes` bytes."""
-    plan = _memory_plan(workload, cfg, ranks)
-    sampling = plan[_SAMPLING]
-    if workload.sampler == "vllm":  # it takes its whole share, whatever it needs
-        sampling += cfg.sampler_memory * gpu_bytes - sum(
-            _sampler_items(workload, cfg, ranks).values()
-        )
-    return max(plan[_TRAINING], sampling)
-
-
-def without_weights(config: Any) -> Any:
-    with torch.device("meta"):  # the tensors get shapes, but no memory
-        return AutoModelForCausalLM.from_config(config)
-
-
 def planned_dtype(name: str) -> torch.dtype:
     """Return the dtype that a run on a GPU would compute in."""
     if name == "auto" and best_device() != "cuda":
-        print(
-            "\nThere is no GPU to ask, so the plan takes --dtype auto for bfloat16, as on an A100. "
-            "On a V100 or T4 it means float16, which takes the same memory."
-        )
-        return torch.bfloat16
+        return torch.bfloat16  # float16, on a V100 or T4, takes the same memory
     return compute_dtype(name)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nanotir import migration
+from nanotir import migration, ranks
 from nanotir.chat import Chat
 from nanotir.console import printable, results_table
 from nanotir.data import Problem, Trajectory, load_problems
@@ -19,33 +19,17 @@ from nanotir.flags import given_settings
 from nanotir.model_checks import check_model
 from nanotir.packing import Row
 from nanotir.policy import Policy
-from nanotir.ranks import (
-    RANK,
-    RANKS,
-    best_device,
-    check_gpu,
-    compute_dtype,
-    gather,
-    joined,
-    stoppable,
-)
+from nanotir.ranks import RANK, RANKS
 from nanotir.recipes import Config
 from nanotir.reporting.page import write_report
 from nanotir.rl.grading import RewardOutage
-from nanotir.rl.models import load_policy
+from nanotir.rl.models import check_can_stop, load_policy
 from nanotir.rl.sweep import filter_problems
-from nanotir.run.agent import load_agent, load_chat, load_toolbox
+from nanotir.run import held_out, saved_model
+from nanotir.run.agent import load_agent, load_chat, load_toolbox, with_prompt_for
 from nanotir.run.checkpoint import read_progress
 from nanotir.run.dry_run import dry_run
 from nanotir.run.folder import RunLog, all_rows
-from nanotir.run.held_out import (
-    question_keys,
-    read_stored_problems,
-    split_problems,
-    without_stand_ins,
-)
-from nanotir.run.progress import evaluation_size, evaluations_from
-from nanotir.run.saved_model import save_model, warn_of_other_format
 from nanotir.run.steps import evaluate_policy
 from nanotir.sandbox import Sandbox
 
@@ -60,26 +44,33 @@ class Pipeline:
     def __init__(self, cfg: Config, log: RunLog, make_examples: _MakeExamples) -> None:
         """Read and check all the data. No weights are loaded yet, and nothing is written."""
         self.log = log
-        self.cfg = cfg
         with Sandbox():  # it refuses a system on which the model's code would not be confined
             pass
         problems = all_rows(log.load("problems", cfg))
         self.eval_sets: dict[str, list[Problem]] = log.load("eval_problems", cfg)
         trajectories = all_rows(log.load("trajectories", cfg))
+        self.cfg = cfg = with_prompt_for(problems + all_rows(self.eval_sets), cfg, log.saved)
         log.check(cfg)
         self._has_begun_rl = _check_progress(log, cfg)
 
         check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens)
         self._chat = chat = load_chat(cfg)
-        warn_of_other_format(cfg)
-        held_out = all_rows(self.eval_sets)
-        self._problems, self._own_part = split_problems(problems, held_out, chat, cfg, log.folder)
+        saved_model.warn_of_other_format(cfg)
+        eval_problems = all_rows(self.eval_sets)
+        self._problems, self._own_part = held_out.split_problems(
+            problems, eval_problems, chat, cfg, log.folder
+        )
+        self.eval_sets = held_out.unseen_sets(self.eval_sets, cfg.model)
         if self._own_part:
             self.eval_sets[f"the held-out part of {cfg.problems}"] = self._own_part
+        log.trained_on = saved_model.trained_questions(cfg.model)
         self.sft_examples = []
         if trajectories:
-            held_out_keys = question_keys(held_out + self._own_part)
+            held_out_keys = held_out.question_keys(eval_problems + self._own_part)
             self.sft_examples = make_examples(trajectories, chat, held_out_keys, cfg)
+            log.trained_on |= held_out.question_hashes(
+                held_out.questions_of(trajectories, held_out_keys)
+            )
 
     def evaluate(self, stage: str) -> None:
         """Score the policy on the held-out problems, unless this stage has its scores already."""
@@ -93,6 +84,8 @@ class Pipeline:
             self.policy, self.agent, self.eval_sets, stage, self.log, cfg
         )
         self.log.write_eval(self.scores)
+        if stage != "base" and RANK == 0:
+            saved_model.write_model_card(Path(self._model_of(stage)), cfg, self.scores[stage])
 
     def is_done(self, stage: str) -> bool:
         """Say whether "sft" or "rl" is finished, so that a resumed run skips it."""
@@ -102,11 +95,16 @@ class Pipeline:
 
     def save(self, stage: str) -> None:
         """Write the policy as a plain Hugging Face model. That marks "sft" or "rl" as done."""
-        save_model(self.policy, Path(self._model_of(stage)), self._chat, self.cfg)
+        saved_model.save_model(
+            self.policy, Path(self._model_of(stage)), self._chat, self.cfg, self.log.trained_on
+        )
 
     def rl_problems(self) -> list[Problem]:
         """Return the problems for RL. With --filter-k, those that the policy sometimes solves."""
         cfg, file = self.cfg, self.log.folder / "filtered.jsonl"
+        self.log.trained_on |= held_out.question_hashes(
+            problem.question for problem in self._problems
+        )
         if not cfg.filter_k:
             return self._problems
         with checking_input():
@@ -115,7 +113,7 @@ class Pipeline:
                 digest = self.log.digests["problems"]
                 filter_problems(self.agent, self._problems, digest, cfg.filter_k, cfg, file)
                 self.agent.sampler.sleep()
-            return read_stored_problems(file)
+            return held_out.read_stored_problems(file)
 
     def _model_of(self, stage: str) -> str:
         """Return where the weights are that this stage ends with."""
@@ -131,10 +129,12 @@ class Pipeline:
 
     def _dry_run(self) -> None:
         cfg, sets = self.cfg, self.eval_sets
-        later_evaluations = evaluations_from(1, cfg) + bool(self.sft_examples)
-        evaluation = evaluation_size(sets, _for_base_model(cfg))
+        along_the_way = cfg.steps // cfg.eval_every if cfg.eval_every else 0
+        limits = [cfg.eval_limit] * (bool(self.sft_examples) + along_the_way + 1)
+        limits.append(_for_base_model(cfg).eval_limit)
+        scored = sum(len(problems[:limit]) for problems in sets.values() for limit in limits)
         episodes = {
-            "evaluation": evaluation + later_evaluations * evaluation_size(sets, cfg),
+            "evaluation": cfg.eval_k * scored,
             "--filter-k": (cfg.filter_k or 0) * len(self._problems),
             "RL": cfg.steps * cfg.problems_per_step * cfg.group_size,
         }
@@ -145,20 +145,23 @@ class Pipeline:
         cfg, log = self.cfg, self.log
         self.agent = load_agent(cfg, self._chat, all_rows(self.eval_sets))
         self.agent.sampler.sleep()
+        if not log.saved:  # a refusal here leaves no folder behind
+            self.policy = load_policy(cfg.model, cfg)
+            check_can_stop(self.policy, self._chat)
         log.start(cfg, self.agent.sandbox.protections())
+        if log.saved:  # only now, since an extended run has just moved its old model/
+            self.policy = load_policy(self._newest_model(), cfg)
         if self._own_part and RANK == 0:
             write_json_lines(log.folder / "held_out.jsonl", map(asdict, self._own_part))
-        self.policy = load_policy(self._newest_model(), cfg)
         self.scores: dict[str, Any] = log.read_eval()
 
-        threads, dtype = torch.get_num_threads(), compute_dtype(cfg.dtype)
-        hardware = f"{RANKS} x {best_device()}, {threads} threads, {dtype}"
+        threads, dtype = torch.get_num_threads(), ranks.compute_dtype(cfg.dtype)
+        hardware = f"{RANKS} x {ranks.best_device()}, {threads} threads, {dtype}"
         print(f"Training {cfg.model} ({hardware}) into {log.folder}")
 
     def _show_results(self) -> None:
         if self.eval_sets:
             print(f"\nScores on {', '.join(self.eval_sets)}:\n{results_table(self.scores)}")
-            _note_short_base(self.scores)
             _show_solved(self.log.read_episodes("eval-rl"))
         print(f"\nThe trained model is in {self.log.folder / 'model'}")
         print(f"Curves and episodes: {write_report([self.log.folder])}")
@@ -222,18 +225,8 @@ def open_pipeline(
             if RANKS == 1:  # with more, closing would wait for ranks that may have failed
                 pipeline.agent.sampler.close()
             raise
-        gather(None)  # closing vLLM takes the process group down, so wait for rank 0's report
+        ranks.gather(None)  # closing vLLM takes the process group down, so wait for rank 0's report
         pipeline.agent.sampler.close()
-
-
-def _note_short_base(scores: dict[str, Any]) -> None:
-    """Say so, if the base model was scored on fewer problems than a later stage."""
-    most = max(stage_scores["problems"] for stage_scores in scores.values())
-    if "base" in scores and scores["base"]["problems"] < most:
-        print(
-            f"The base model was scored on only {scores['base']['problems']} of the {most} "
-            "problems. To score it on all, start a run with --base-eval-limit None."
-        )
 
 
 def _show_solved(episodes: list[dict[str, Any]]) -> None:
@@ -256,15 +249,21 @@ def sft_alone(make_examples: _MakeExamples, sft: _Sft, cfg: Config, argv: Sequen
     with _open_log(cfg, "sft", "sft", argv) as (log, cfg):
         with checking_input():
             trajectories = all_rows(log.load("trajectories", cfg))
-            held_out = all_rows(log.load("eval_problems", cfg))
+            eval_problems = all_rows(log.load("eval_problems", cfg))
             log.check(cfg)
-            check_gpu()
+            ranks.check_gpu()
             check_model(cfg.model)
             chat = Chat(cfg.model, tools=load_toolbox(cfg).schemas, **cfg.prompting())
             if cfg.hold_out:  # as train.py would, so that it can go on from this model
                 problems = load_problems(cfg.problems, cfg.columns, skip_bad_rows=True)
-                held_out += split_problems(problems, held_out, chat, cfg, log.folder)[1]
-            examples = make_examples(trajectories, chat, question_keys(held_out), cfg)
+                eval_problems += held_out.split_problems(
+                    problems, eval_problems, chat, cfg, log.folder
+                )[1]
+            held_out_keys = held_out.question_keys(eval_problems)
+            examples = make_examples(trajectories, chat, held_out_keys, cfg)
+            trained_on = held_out.question_hashes(
+                held_out.questions_of(trajectories, held_out_keys)
+            )
             if (log.folder / "sft").exists():
                 print(f"SFT is finished already, in {log.folder / 'sft'}")
                 return
@@ -273,11 +272,18 @@ def sft_alone(make_examples: _MakeExamples, sft: _Sft, cfg: Config, argv: Sequen
                 print("The data and settings are in order. train.py --dry-run shows more.")
                 return
             policy = load_policy(cfg.model, cfg)
+            check_can_stop(policy, chat)
             log.start(cfg)
 
         with _working(log, cfg, argv):
             sft(policy, examples, cfg, log.folder)
-            save_model(policy, log.folder / "sft", chat, cfg)
+            saved_model.save_model(
+                policy,
+                log.folder / "sft",
+                chat,
+                cfg,
+                trained_on | saved_model.trained_questions(cfg.model),
+            )
         print(f"Saved in {log.folder / 'sft'}")
 
 
@@ -286,13 +292,18 @@ def _open_log(
     cfg: Config, name: str, script: str, argv: Sequence[str]
 ) -> Iterator[tuple[RunLog, Config]]:
     """Join the other ranks, and hold the run folder. Also yield the settings to go on with."""
-    with joined(cfg.collective_timeout, cfg.deterministic):
+    with ranks.joined(cfg.collective_timeout, cfg.deterministic):
         with checking_input():
             if cfg.lora_rank and RANKS > 1:
                 raise ValueError("--lora-rank needs one process. Pass --num_processes 1.")
             log = RunLog(cfg.out, name, script=script)
         with log:
-            yield log, without_stand_ins(migration.as_begun(log.saved, cfg, given_settings(argv)))
+            yield (
+                log,
+                held_out.without_stand_ins(
+                    migration.as_begun(log.saved, cfg, given_settings(argv))
+                ),
+            )
 
 
 @contextmanager
@@ -301,7 +312,7 @@ def _working(log: RunLog, cfg: Config, argv: Sequence[str]) -> Iterator[None]:
     how_to_resume = f"To resume: {_resume_command(argv, log.folder)}"
     print(how_to_resume)
     try:
-        with stoppable(f"Stopped. {how_to_resume}"):
+        with ranks.stoppable(f"Stopped. {how_to_resume}"):
             yield
     except FORESEEN as error:
         if isinstance(error, RewardOutage):

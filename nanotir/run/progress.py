@@ -1,6 +1,7 @@
 """What a run prints as it goes: a first episode, a line for each step, and the time left."""
 
 import math
+from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
@@ -8,7 +9,6 @@ from tqdm import tqdm
 
 from nanotir.chat import Chat
 from nanotir.console import printable
-from nanotir.data import Problem
 from nanotir.recipes import Config
 from nanotir.reporting.diagnose import diagnose
 from nanotir.rollout import Episode
@@ -23,41 +23,24 @@ _SHOWN_CHARACTERS = 1200  # of the first episode's question, and of its response
 
 
 class Progress:
-    """Prints a run's progress. It knows how fast this process has worked, and so the time left."""
+    """Prints a run's progress. It remembers what it has shown already."""
 
     def __init__(self, is_resumed: bool = False) -> None:
-        self.seconds_per_episode: float | None = None  # in the latest evaluation
-        self._steps: list[dict[str, float]] = []
         self._has_shown_episode = is_resumed
         self._printed_findings: set[str] = set()
 
-    def add_step(self, rollout_seconds: float, update_seconds: float, episodes: int) -> None:
-        """Note the times of an RL step that has sampled this many episodes."""
-        whole = rollout_seconds + update_seconds
-        self._steps.append({"whole": whole, "per_episode": rollout_seconds / episodes})
-
-    def seconds_left(self, steps: int, held_out_episodes: int) -> float | None:
-        """Return the time for these RL steps and evaluations, or None before a step is timed."""
-        recent = self._steps[-_RECENT_STEPS:]
-        if not recent:
-            return None
-        per_episode = self.seconds_per_episode
-        if per_episode is None:  # a resumed run has not evaluated yet
-            per_episode = fmean(step["per_episode"] for step in recent)
-        return steps * fmean(step["whole"] for step in recent) + held_out_episodes * per_episode
-
-    def show_step(self, metrics: dict[str, Any], seconds_left: float | None) -> None:
-        """Print the line of an RL step."""
+    def show_step(self, steps: list[dict[str, Any]], cfg: Config) -> None:
+        """Print the line of the last of these RL steps, and what the diagnosis newly finds."""
+        metrics = steps[-1]
         # A step that trained on nothing has None for some metrics, which no number format takes.
         numbers = {name: math.nan if value is None else value for name, value in metrics.items()}
         line = _STEP_LINE.format(**numbers)
-        if seconds_left:
-            line += f"  about {duration(seconds_left)} left"
+        if metrics["step"] < cfg.steps:
+            recent = steps[-_RECENT_STEPS:]
+            seconds = fmean(step["rollout_seconds"] + step["update_seconds"] for step in recent)
+            line += f"  about {duration(seconds * (cfg.steps - metrics['step']))} of RL left"
         tqdm.write(line)  # unlike print, this goes above a progress bar
-
-    def show_new_findings(self, steps: list[dict[str, Any]], settings: dict[str, Any]) -> None:
-        """Print what the diagnosis of these steps finds for the first time."""
-        for name, finding in diagnose(steps, settings).items():
+        for name, finding in diagnose(steps, asdict(cfg)).items():
             if name not in self._printed_findings:
                 self._printed_findings.add(name)
                 tqdm.write(f"diagnosis: {name}. {finding}")
@@ -71,20 +54,6 @@ class Progress:
         ending = f"[stop: {episode.stop}; calls: {len(episode.calls)}]"
         parts = ["A first episode:", _shortened(question), _shortened(response), ending]
         tqdm.write(printable("\n" + "\n\n".join(parts) + "\n"))
-
-
-def is_due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
-
-
-def evaluation_size(sets: dict[str, list[Problem]], cfg: Config) -> int:
-    """Count the episodes of one evaluation."""
-    return cfg.eval_k * sum(len(problems[: cfg.eval_limit]) for problems in sets.values())
-
-
-def evaluations_from(first_step: int, cfg: Config) -> int:
-    """Count the evaluations that follow this RL step and the later ones, and the final one."""
-    return 1 + sum(is_due(step, cfg.eval_every) for step in range(first_step, cfg.steps + 1))
 
 
 def duration(seconds: float) -> str:

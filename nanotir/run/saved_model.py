@@ -1,5 +1,11 @@
-"""A saved model's nanotir.json, which carries its prompt, call format, budgets and tools."""
+"""What a saved model carries beside its weights.
 
+nanotir.json             its prompt, call format, budgets and tools
+trained_questions.json   a hash of each question that it, or the model before it, was trained on
+README.md                a model card
+"""
+
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +15,8 @@ from transformers.utils import cached_file
 
 from nanotir import migration
 from nanotir.chat import Chat
-from nanotir.files import read_json_object
+from nanotir.console import results_table
+from nanotir.files import read_json_object, write_atomically, write_json_object
 from nanotir.flags import given_settings, parse_config
 from nanotir.policy import Policy
 from nanotir.ranks import RANK
@@ -22,8 +29,30 @@ _EPISODE_SETTINGS = (
     "tool_timeout max_tool_output tool no_tool_prompt plain_dialogue reply_start budget_notice"
 ).split()
 
+_CARD = """\
+# A fine-tune of `{model}`
 
-def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config) -> None:
+nanotir trained this model, with the recipe `{cfg.recipe}`. To run it with its tools:
+
+    nanotir evaluate --model THIS_FOLDER --ask "What is 12 * 34?"
+
+Its call format is `{call_format}`, and its tools are: {tools}. An episode has up to
+{cfg.max_calls} calls and {cfg.max_response_tokens} tokens. The chat template adds this prompt:
+
+{prompt}
+
+With transformers, `generate` stops at a call. Run it, append the assistant's message with its
+`tool_calls` and a `tool` message with the output, and generate again.
+
+## Held-out scores
+
+At temperature {cfg.eval_temperature:g} and top-p {cfg.eval_top_p:g}:
+
+{table}
+"""
+
+
+def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config, trained_on: set[str]) -> None:
     """Write a plain Hugging Face folder, with the settings that shaped the policy's episodes."""
     settings = {name: getattr(cfg, name) for name in _EPISODE_SETTINGS}
     settings["tools"] = {}  # the hash of each one's file, by "FILE.py:NAME"
@@ -31,7 +60,45 @@ def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config) -> None:
         file, _, name = entry.rpartition(":")
         place = Path(file).resolve() if Path(file).is_file() else file
         settings["tools"][f"{place}:{name}"] = fingerprint(entry)
-    policy.save(folder, chat.tokenizer, chat.stop_ids, settings)
+
+    def amend(unfinished: Path) -> None:
+        write_json_object(unfinished / "nanotir.json", settings)
+        write_json_object(unfinished / "trained_questions.json", {"hashes": sorted(trained_on)})
+        (unfinished / "chat_template.jinja").write_text(chat.exported_template(), "utf-8")
+        generation = read_json_object(unfinished / "generation_config.json")
+        generation |= chat.generation_settings() | {"max_new_tokens": cfg.max_response_tokens}
+        write_json_object(unfinished / "generation_config.json", generation)
+        write_model_card(unfinished, cfg)
+
+    policy.save(folder, chat.tokenizer, chat.stop_ids, amend)
+
+
+def write_model_card(folder: Path, cfg: Config, scores: dict[str, Any] | None = None) -> None:
+    """Write the README.md of a saved model. Sources are named without the folders they lie in."""
+    prompting = cfg.prompting()
+    tools = ["Python", *(entry.rpartition(":")[2] for entry in cfg.tools)] if cfg.tool else []
+    table = "It has not been scored."
+    if scores:
+        table = results_table({Path(name).name: one for name, one in scores["sets"].items()})
+    card = _CARD.format(
+        model=Path(cfg.model).name,
+        cfg=cfg,
+        call_format=prompting["call_format"],
+        tools=", ".join(tools) or "none",
+        prompt=textwrap.indent(prompting["system_prompt"], "    "),
+        table=textwrap.indent(table, "    "),
+    )
+    with write_atomically(folder / "README.md") as unfinished:
+        unfinished.write_text(card, "utf-8")
+
+
+def trained_questions(model: str) -> set[str]:
+    """Return the hashes of the questions on which nanotir has trained `model`."""
+    try:
+        file = cached_file(model, "trained_questions.json")
+    except OSError:
+        return set()
+    return set(read_json_object(Path(file or "")).get("hashes", ()))
 
 
 def episode_settings(model: str) -> dict[str, Any]:
@@ -48,11 +115,11 @@ def episode_settings(model: str) -> dict[str, Any]:
 def config_for_model(model: str, flags: Sequence[str]) -> Config:
     """Parse the flags of train.py. Those that shape an episode default to what `model` carries."""
     carried = episode_settings(model)
-    cfg = replace(parse_config(flags, carried), model=model)
+    cfg = parse_config([*flags, f"--model={model}"], carried)
     if cfg.tool and "tools" not in given_settings(flags):
         cfg = replace(cfg, tools=_carried_tools(model))
     if RANK == 0:
-        origin = "the model's own" if carried else f"those of --recipe {cfg.recipe}"
+        origin = "the model's own" if carried else "the defaults"
         print(f"Prompt, call format and budgets: {origin}, unless a flag sets them")
     return cfg
 

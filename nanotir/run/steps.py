@@ -11,6 +11,7 @@ from tqdm import tqdm, trange
 
 from nanotir import migration
 from nanotir.chat import Chat
+from nanotir.console import cut_off_note
 from nanotir.data import Problem
 from nanotir.errors import TrainingError
 from nanotir.packing import Row
@@ -24,7 +25,6 @@ from nanotir.rl.pool import Pool
 from nanotir.rollout import Agent
 from nanotir.run.checkpoint import Checkpoint, read_progress
 from nanotir.run.folder import RunLog, all_rows
-from nanotir.run.progress import evaluation_size, evaluations_from, is_due
 from nanotir.run.saved_model import save_model
 
 _Sets = dict[str, list[Problem]]
@@ -64,7 +64,6 @@ class Run:
         self._checkpoint = Checkpoint(log.folder, "rl", policy, self.models.critic)
         self._notes = self._checkpoint.notes
         self._reward_terms = reward_terms
-        self._episodes_sampled = 0  # in the latest step that this process has sampled
         self._clock = time.perf_counter()
         if "pool" in self._notes:
             migration.add_problems(self._notes["pool"], problems, agent.chat, cfg.seed)
@@ -109,7 +108,6 @@ class Run:
             "dropped_groups": len(self.pool.dropped),
             "max_age": self.pool.max_age,
         }
-        self._episodes_sampled = len(sampled) * cfg.group_size
         if groups and not self._sets:  # otherwise, an evaluation has shown one
             question, episode = groups[0].problem.question, groups[0].episodes[0]
             self._log.progress.show_first_episode(self._agent.chat, question, episode)
@@ -145,16 +143,12 @@ class Run:
         taken = [stats for stats in work["updates"] if math.isfinite(stats["grad_norm"])]
         skipped = {"skipped_updates": len(work["updates"]) - len(taken)}
         metrics = work["metrics"] | update_metrics(taken) | skipped
-        if self._episodes_sampled:  # a step that a stop has cut in two has no true time
-            times = metrics["rollout_seconds"], metrics["update_seconds"]
-            log.progress.add_step(*times, episodes=self._episodes_sampled)
-        held_out_episodes = evaluations_from(step, cfg) * evaluation_size(self._sets, cfg)
-        log.write_step(metrics, log.progress.seconds_left(cfg.steps - step, held_out_episodes), cfg)
-        if self._sets and is_due(step, cfg.eval_every):
+        log.write_step(metrics, cfg)
+        if self._sets and _is_due(step, cfg.eval_every):
             scores = evaluate_policy(policy, agent, self._sets, f"step-{step:04d}", log, cfg)
             log.write_step_eval(step, scores)
-        if is_due(step, cfg.keep_every):
-            save_model(policy, log.folder / f"step-{step}", agent.chat, cfg)
+        if _is_due(step, cfg.keep_every):
+            save_model(policy, log.folder / f"step-{step}", agent.chat, cfg, log.trained_on)
 
         self._checkpoint.step = step
         del self._notes["work"]
@@ -162,8 +156,12 @@ class Run:
         self._notes["empty_steps"] = empty_steps
         if empty_steps >= cfg.max_empty_steps and step < cfg.steps:
             _give_up(empty_steps, work["metrics"]["accuracy"])
-        if is_due(step, cfg.save_every) or is_due(step, cfg.keep_every) or step == cfg.steps:
+        if _is_due(step, cfg.save_every) or _is_due(step, cfg.keep_every) or step == cfg.steps:
             self._checkpoint.save()
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
 
 
 def _split(rows: list[Row], cfg: Config) -> list[list[Row]]:
@@ -191,13 +189,13 @@ def evaluate_policy(
     """Score the policy on the held-out sets, and save the episodes under `name`."""
     agent.sampler.load_weights(policy.weights())
     show = partial(log.progress.show_first_episode, agent.chat, all_rows(sets)[0].question)
-    started = time.perf_counter()
     scores, episodes = evaluate(agent, sets, cfg, f"evaluate {name}", watch=show)
-    log.progress.seconds_per_episode = (time.perf_counter() - started) / len(episodes)
     agent.sampler.sleep()
     log.write_episodes(f"eval-{name}", episodes)
     problems = f"{scores['problems']} problems of {', '.join(sets)}"
-    tqdm.write(f"Held-out accuracy, {name}: {scores['avg']:.1%} on {problems}")
+    tqdm.write(
+        f"Held-out accuracy, {name}: {scores['avg']:.1%}{cut_off_note(scores)} on {problems}"
+    )
     return scores
 
 
@@ -210,5 +208,5 @@ def _start_of_rl(policy: Policy, chat: Chat, log: RunLog, cfg: Config) -> str:
             if folder.exists():
                 return str(folder)
     elif policy.stored_in is None:  # a program has trained the policy, and has not saved it
-        save_model(policy, log.folder / "rl-start", chat, cfg)
+        save_model(policy, log.folder / "rl-start", chat, cfg, log.trained_on)
     return policy.stored_in or cfg.model

@@ -23,8 +23,9 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
+from nanotir.model_checks import without_weights
 from nanotir.sampler.protocol import Completion, Finish, Request
-from nanotir.sampler.vllm_setup import cpu_options, set_environment, weight_names
+from nanotir.sampler.vllm_setup import cpu_options, set_environment
 
 
 class VllmSampler:
@@ -62,7 +63,7 @@ class VllmSampler:
             **options,
         )
         self._engine = self._llm.llm_engine
-        self._weight_names = weight_names(config)
+        self._weight_names = {name for name, _ in without_weights(config).named_parameters()}
         self._dtype = dtype
         self._max_tokens = max_tokens
         self._asleep = False

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 _CPU_CACHE_TOKENS = 16384  # left to itself, vLLM would take most of the machine's memory
 
@@ -48,10 +48,3 @@ def set_environment(on_gpu: bool) -> None:
     os.environ["DO_NOT_TRACK"] = "1"
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # engines do not talk to each other
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if on_gpu else "ERROR")
-
-
-def weight_names(config: Any) -> set[str]:
-    """List a model's parameters by transformers' names, without taking memory for them."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    return {name for name, _ in model.named_parameters()}

@@ -1,0 +1,59 @@
+"""Write a `Chat`'s prompt and call format into a chat template, to be saved with a model.
+
+Then plain `apply_chat_template` gives the text that the model was trained on. A comment in that
+template keeps the model's original one, which is what a `Chat` reads from it.
+"""
+
+import json
+from typing import Any
+
+_KEPT = "{#- nanotir keeps the model's original template here: "
+_END_OF_KEPT = " -#}\n"
+
+# For a template that knows hermes calls: supply the system prompt and the tools, and leave it be.
+DEFAULTS = """\
+{%- if messages[0].role != 'system' %}{% set messages = ours.system + messages %}{% endif -%}
+{%- set other_tools = (tools or []) | rejectattr('function.name', 'in', ours.names) | list -%}
+{%- set tools = ours.tools + other_tools -%}
+"""
+
+# For any other: join the frames, as `Chat.encode` does. Each is a pair, to go around a text.
+FRAMES = """\
+{%- set has_system = messages[0].role == 'system' -%}
+{%- for message in messages[1 if has_system else 0:] -%}
+  {%- set text = message.content or '' -%}
+  {%- if loop.first and has_system -%}
+    {{- ours.custom[0] + messages[0].content + ours.custom[1] + text + ours.custom[2] -}}
+  {%- elif loop.first -%}
+    {{- ours.opening[0] + text + ours.opening[1] -}}
+  {%- elif message.role != 'assistant' -%}
+    {{- ours[message.role][0] + text + ours[message.role][1] -}}
+  {%- elif not message.tool_calls -%}
+    {{- text.removeprefix(ours.reply_start) + ours.end_of_turn -}}
+  {%- else -%}
+    {%- set call = message.tool_calls[0].function -%}
+    {{- text.removeprefix(ours.reply_start) + ('\\n' if text else '') -}}
+    {%- if ours.fenced -%}
+      {{- '```python\\n' + call.arguments.code + '\\n```\\n' -}}
+    {%- else -%}
+      {{- '<tool_call>\\n' + {'name': call.name, 'arguments': call.arguments} | tojson -}}
+      {{- '\\n</tool_call>' + ours.end_of_turn -}}
+    {%- endif -%}
+  {%- endif -%}
+{%- endfor -%}
+"""
+
+
+def exported(original: Any, body: str, **ours: Any) -> str:
+    """Return a template that keeps the `original`, sets the variable `ours`, and runs `body`."""
+    kept = json.dumps(original).replace("#", "\\u0023")  # or it might end the comment
+    # Jinja reads Python's literals. The trip through JSON leaves only those.
+    literal = repr(json.loads(json.dumps(ours)))
+    return f"{_KEPT}{kept}{_END_OF_KEPT}{{%- set ours = {literal} -%}}\n{body}"
+
+
+def original_of(template: Any) -> Any:
+    """Return the template that an exported one keeps. Any other comes back as it is."""
+    if isinstance(template, str) and template.startswith(_KEPT):
+        return json.loads(template.removeprefix(_KEPT).partition(_END_OF_KEPT)[0])
+    return template
