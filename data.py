@@ -53,7 +53,7 @@ def load_problems(
     source: Source,
     columns: Sequence[str] = (),  # for unusual column names, entries such as "answer=Result"
     *,
-    skip_bad_rows: bool = False,  # leave out and count up to two or 5%, whichever is more
+    skip_bad_rows: bool = False,  # skip and count bad rows: up to 2, or 5% if that is more
     on_row: RowHook | None = None,  # sees each raw row; a run hashes them, to notice an edit
 ) -> list[Problem]:
     """Return every problem in a source, or raise a ValueError that names the bad row."""

@@ -7,7 +7,7 @@ All the model's tokens in a better episode are made more likely, and in a worse 
 DemyAgent's recipe, GRPO-TCR, is named for three choices:
 
     Token-level loss   every token counts the same, whatever the length of its episode
-    Clip-higher        a token's probability is pushed further up than down
+    Clip-higher        a probability may rise 28%, but fall only 20%, before its gradient stops
     Reward shaping     overlong episodes are penalised, which is in reward.py
 
 Shapes: P problems with G episodes each; a batch of B episodes, padded to T tokens.

@@ -187,8 +187,8 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     # A model with no chat training has no end token, and finishes in words such as "</answer>".
     has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
     if has_finished and call is None:
-        # A code problem is answered with a block of Python that is not a call: any block in hermes,
-        # or a fenced one whose closing ``` has the end token after it, in place of a newline.
+        # For a code problem, the answer is a program. In hermes, a python block is never a call.
+        # In the fenced format, it is a call only if a newline follows its closing fence.
         has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
         return "answer" if has_answer else "no_answer"
     if _tokens_left(agent, episode) == 0:
@@ -216,7 +216,7 @@ def _append_output(agent: Agent, episode: Episode, call: Call, result: Result) -
     )
     episode.calls.append(record)
     episode.reply = ""  # a new turn begins
-    # Only a turn's first call runs. A model with several tools often makes more, so it is told.
+    # Only a turn's first call runs. With extra tools, tell the model that the rest were ignored.
     if call.notice and agent.toolbox.names:
         output += "\n" + call.notice
     if agent.budget_notice and len(episode.calls) == agent.max_calls:

@@ -170,7 +170,8 @@ def reward_terms(episode: Episode, verdict: Verdict, cfg: Config) -> dict[str, f
         length=episode.response_length,
         max_length=cfg.max_response_tokens,
         overlong_buffer=cfg.overlong_buffer,
-        tool_bonus=0 if verdict.is_score else cfg.tool_bonus,  # it could reorder your own scores
+        # A number from --reward-function gets no bonus, which could change the episodes' ranking.
+        tool_bonus=0 if verdict.is_score else cfg.tool_bonus,
         tool_bonus_cap=cfg.tool_bonus_cap,
         tool_bonus_when_right=cfg.tool_bonus_when_right,
     )
@@ -197,7 +198,7 @@ def make_updates(run: Run, cfg: Config) -> None:
     # quite 1. The paper's recipe has the trainer compute p_old itself, before any weight moves.
     if cfg.recompute_old_logprobs and run.is_first_update:
         for rows in minibatches[1:]:  # the first minibatch gets its p_old for free, in `backward`
-            scores = score_rows(run.models.policy, rows, cfg)  # forward passes, with no gradient
+            scores = score_rows(run.models.policy, rows, cfg)  # shared among ranks; no gradient
             for row, logprobs in zip(rows, scores, strict=True):
                 row["old_logprobs"] = logprobs
 
@@ -207,7 +208,7 @@ def make_updates(run: Run, cfg: Config) -> None:
             stats["value_loss"] = update_critic(run.models, rows, run.step, cfg)
         # This clips the gradient's norm, takes a step of AdamW, and zeroes the gradient.
         stats["grad_norm"] = run.models.policy.step(cfg.lr, cfg.max_grad_norm)
-        run.record_update(stats)
+        run.record_update(stats)  # this minibatch is done, and `is_first_update` is now False
 
 
 def backward(
@@ -223,7 +224,7 @@ def backward(
     for micro in micro_batches(rows, cfg.micro_batch_tokens, has_kl=cfg.kl_in_loss > 0):
         # Score the tokens under the current weights. `logprobs` and `entropy` are (B, T).
         # If all its advantages are 0, a micro-batch has no gradient, and is scored for the log.
-        # The ranks run such micro-batches at the same time, so all skip `backward` together.
+        # FSDP needs every rank in each pass, so all get equally many, with one `has_gradient`.
         with torch.set_grad_enabled(micro.has_gradient):
             logprobs, entropy = models.policy.score(micro.batch, cfg.temperature)
 

@@ -85,8 +85,8 @@ class VllmSampler:
 
         self._wake("weights")  # memory for them, with nothing in it yet
         (untouched,) = self._llm.apply_model(load)  # a result for each worker, and there is one
-        # A weight that is left out would be garbage, with no error. vLLM reports its fused qkv
-        # as loaded even if only q came. So `missing` checks our names, and `untouched` vLLM's.
+        # A weight that is left out would be garbage, with no error. vLLM keeps q, k and v in one
+        # tensor, and calls it loaded once any part has come. So we check what we sent, too.
         absent = missing or untouched
         if absent:
             raise ValueError(f"{len(absent)} tensors did not arrive, such as {min(absent)}")
@@ -132,7 +132,7 @@ class VllmSampler:
         )
         prompt: Any = {"prompt_token_ids": list(request.tokens)}
         self._engine.add_request(str(request.id), prompt, settings)
-        # "paused" holds if `pause` cuts the request short. Otherwise `step` replaces it.
+        # "paused" is a placeholder, until `step` sets the real reason.
         self._so_far[request.id] = Completion(request.id, tokens=[], logprobs=[], finish="paused")
 
     def busy(self) -> bool:
