@@ -82,13 +82,14 @@ class UserThread:
 
         for task, call in list(self._tasks.items()):
             call.awaited_for += seconds
-            if task.get_loop() is self._loop and task.done():
+            is_left_behind = task.get_loop() is not self._loop
+            if task.done() or is_left_behind:
+                del self._tasks[task]
+            if task.done():
                 _settle(task.result, call.future)
-            elif task.get_loop() is not self._loop or call.awaited_for > call.timeout:
+            elif (is_left_behind or call.awaited_for > call.timeout) and not call.future.done():
                 task.get_loop().call_soon_threadsafe(task.cancel)
                 call.future.set_exception(OutOfTime())
-            if call.future.done():
-                del self._tasks[task]
 
     def _run(self, function: Callable[[], Any], timeout: float) -> Future[Any] | None:
         """Run a job on the thread. Return it when it is done, or None if it took too long."""

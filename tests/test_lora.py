@@ -22,12 +22,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nanotir.errors import TrainingError
 from nanotir.flags import parse_config
+from nanotir.model_checks import without_weights
 from nanotir.policy import LoraPolicy, Policy
 from nanotir.recipes import Config, get_recipe
 from nanotir.rl.models import load_models
 from nanotir.run.checkpoint import Checkpoint
 from nanotir.run.folder import RunLog
-from nanotir.run.memory import Workload, _memory_plan, without_weights
+from nanotir.run.memory import Workload, _memory_plan
 from nanotir.train import train_rl
 
 TOKENS = list(range(30, 50))

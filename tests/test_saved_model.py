@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import ROOT, save_tiny_model, trajectory, write_jsonl
+from test_chat_templates import ASKS, XML_CALL, chatml
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from nanotir.chat import Chat, call_message, named_call_message
@@ -58,9 +59,22 @@ def test_the_chat_template_gives_the_training_text(tiny_model, tmp_path, call_fo
     check_template(tiny_model, tmp_path / "saved", call_format, plain=plain)
 
 
-def test_so_does_a_template_that_knows_calls(public_data, tmp_path):
-    template = (public_data / "templates/qwen3_instruct_2507.jinja").read_text()
-    check_template(save_tiny_model(tmp_path / "qwen", template=template), tmp_path / "s", "hermes")
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_instruct_2507"])
+def test_so_does_a_template_that_knows_calls(public_data, tmp_path, name):
+    template = (public_data / f"templates/{name}.jinja").read_text()
+    model = save_tiny_model(tmp_path / "qwen", template=template)
+    check_template(model, tmp_path / "saved", "hermes")
+
+    options = {"tools": load_tools([f"{ROOT}/samples/shop.py:stock"]).schemas, "tokenize": False}
+    tokenizers = map(AutoTokenizer.from_pretrained, (model, tmp_path / "saved"))
+    question = [{"role": "user", "content": "Q?"}]
+    before, after = (one.apply_chat_template(question, **options) for one in tokenizers)
+    assert before == after  # other tools get the model's own template
+
+
+def test_and_one_that_writes_calls_in_xml(tmp_path):
+    model = save_tiny_model(tmp_path / "xml", template=chatml(ASKS, XML_CALL))
+    check_template(model, tmp_path / "saved", "hermes")
 
 
 def test_plain_generate_stops_at_a_call_and_goes_on_after_its_output(taught, tmp_path):
@@ -75,7 +89,7 @@ def test_plain_generate_stops_at_a_call_and_goes_on_after_its_output(taught, tmp
             messages[:count], add_generation_prompt=True, return_tensors="pt"
         )
         tokens = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :]
-        replies.append(tokenizer.decode(tokens).removesuffix("<|im_end|>"))
+        replies.append(tokenizer.decode(tokens[:-1]))
     assert replies[0].endswith(("```\n", "</tool_call>")) and "output" not in replies[0]
     assert "\\boxed{4" in replies[1]
 

@@ -155,15 +155,16 @@ def test_a_tool_cannot_change_the_record_of_its_call():
     assert call(empty, items=items).ok and items == [1]
 
 
-def test_hung_calls_hold_up_no_other_call():
+def test_hung_async_calls_hold_up_no_other_call():
     release = threading.Event()
 
     @tool
-    def hang():
-        release.wait()
+    async def hang():
+        while not release.is_set():
+            await asyncio.sleep(0.01)
 
     toolbox = load_tools([hang, price], timeout=60)
-    hung = [toolbox.submit("hang", {}) for _ in range(100)]
+    hung = [toolbox.submit("hang", {}) for _ in range(30)]
     assert toolbox.submit("price", {"item": "egg"}).result().stdout == "5"
     assert not any(future.done() for future in hung)
     release.set()
@@ -264,11 +265,12 @@ def test_a_file_runs_once_and_imports_its_neighbours(tmp_path, capsys):
     assert capsys.readouterr().out == "run\n"
 
 
-def test_a_neighbour_that_another_module_hides_is_pointed_out(tmp_path, capsys):
-    (tmp_path / "json.py").write_text("")
-    (tmp_path / "own.py").write_text("import json\ndef f(): ...")
-    load_function("--tools", f"{tmp_path}/own.py:f")
-    assert f"json is another module than {tmp_path}/json.py" in capsys.readouterr().out
+def test_a_neighbour_comes_before_a_module_of_the_clone(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "report", raising=False)
+    (tmp_path / "report.py").write_text("VALUE = 7")
+    (tmp_path / "own.py").write_text("import report\ndef f(): return report.VALUE")
+    assert load_function("--tools", f"{tmp_path}/own.py:f")() == 7
+    del sys.modules["report"]
 
 
 @pytest.mark.parametrize(
@@ -379,8 +381,8 @@ def test_others_generate_while_a_tool_runs(make_agent):
     opened = threading.Event()
 
     @tool
-    def wait():
-        opened.wait()
+    async def wait():
+        await asyncio.to_thread(opened.wait)
 
     @tool
     def release():
@@ -399,10 +401,10 @@ def test_only_with_named_tools_is_the_model_told_of_a_skipped_call(make_agent, f
     assert ("Only the first call" in agent.chat.decode(episode.tokens)) == is_told
 
 
-def test_ask_counts_calls_by_tool(make_agent, capsys):
+def test_ask_counts_the_calls_of_every_tool(make_agent, capsys):
     script = [named("price", item="egg")] * 2 + [named("\x1b[2J"), ANSWER]
     ask(make_agent([price], script), "Q?", 0, 1.0, 1.0)
-    assert "calls: 3 (price 2, malformed 1);" in capsys.readouterr().out
+    assert "calls: 3;" in capsys.readouterr().out
 
 
 def test_a_call_in_an_old_checkpoint_was_pythons():

@@ -10,15 +10,8 @@ from typing import Any
 _KEPT = "{#- nanotir keeps the model's original template here: "
 _END_OF_KEPT = " -#}\n"
 
-# For a template that knows hermes calls: supply the system prompt and the tools, and leave it be.
-DEFAULTS = """\
-{%- if messages[0].role != 'system' %}{% set messages = ours.system + messages %}{% endif -%}
-{%- set other_tools = (tools or []) | rejectattr('function.name', 'in', ours.names) | list -%}
-{%- set tools = ours.tools + other_tools -%}
-"""
-
-# For any other: join the frames, as `Chat.encode` does. Each is a pair, to go around a text.
-FRAMES = """\
+# This joins the frames, as `Chat.encode` does. Each frame is a list of the texts around a message.
+_FRAMES = """\
 {%- set has_system = messages[0].role == 'system' -%}
 {%- for message in messages[1 if has_system else 0:] -%}
   {%- set text = message.content or '' -%}
@@ -35,21 +28,30 @@ FRAMES = """\
     {{- text.removeprefix(ours.reply_start) + ('\\n' if text else '') -}}
     {%- if ours.fenced -%}
       {{- '```python\\n' + call.arguments.code + '\\n```\\n' -}}
+    {%- elif ours.xml -%}
+      {{- ('\\n' if text else '') + '<tool_call>\\n<function=' + call.name + '>\\n' -}}
+      {%- for key, value in call.arguments.items() -%}
+        {{- '<parameter=' + key + '>\\n' + (value if value is string else value | tojson) -}}
+        {{- '\\n</parameter>\\n' -}}
+      {%- endfor -%}
+      {{- '</function>\\n</tool_call>' + ours.end_of_call -}}
     {%- else -%}
       {{- '<tool_call>\\n' + {'name': call.name, 'arguments': call.arguments} | tojson -}}
-      {{- '\\n</tool_call>' + ours.end_of_turn -}}
+      {{- '\\n</tool_call>' + ours.end_of_call -}}
     {%- endif -%}
   {%- endif -%}
 {%- endfor -%}
 """
 
 
-def exported(original: Any, body: str, **ours: Any) -> str:
-    """Return a template that keeps the `original`, sets the variable `ours`, and runs `body`."""
+def exported(original: Any, for_other_tools: str, **ours: Any) -> str:
+    """Return a template that joins the frames in `ours`, unless it is given other tools."""
     kept = json.dumps(original).replace("#", "\\u0023")  # or it might end the comment
-    # Jinja reads Python's literals. The trip through JSON leaves only those.
-    literal = repr(json.loads(json.dumps(ours)))
-    return f"{_KEPT}{kept}{_END_OF_KEPT}{{%- set ours = {literal} -%}}\n{body}"
+    return (
+        f"{_KEPT}{kept}{_END_OF_KEPT}{{%- set ours = {ours!r} -%}}\n"  # Jinja reads such a literal
+        "{%- if (tools or []) | rejectattr('function.name', 'in', ours.names) | list -%}\n"
+        f"{for_other_tools.removesuffix(chr(10))}{{% else %}}{_FRAMES}{{%- endif -%}}"
+    )
 
 
 def original_of(template: Any) -> Any:

@@ -198,20 +198,15 @@ class Chat:
 
     def exported_template(self) -> str:
         """Return a chat template with which other programs get the text that `encode` does."""
-        original = self.tokenizer.chat_template
-        if self._native:
-            body = export.DEFAULTS + self.tokenizer.get_chat_template(tools=self._tools)
-            names = tool_names(self._tools)
-            return export.exported(
-                original, body, system=self._system, tools=self._tools, names=names
-            )
         question = {"role": "user", "content": _CONTENT_MARK}
         opening = self._render(self._with_declaration([*self._system, question]))
-        own_system = {"role": "system", "content": _CONTENT_MARK}
-        own_opening = self._try_template(self._with_declaration([own_system, question]))
+        system = {"role": "system", "content": _CONTENT_MARK}
+        tools = self._tools if self._native else None
+        own_opening = self._try_template(self._with_declaration([system, question]), tools)
         return export.exported(
-            original,
-            export.FRAMES,
+            self.tokenizer.chat_template,
+            self.tokenizer.get_chat_template(tools=self._tools),
+            names=tool_names(self._tools),
             opening=opening.split(_CONTENT_MARK),
             custom=(own_opening + self._reply_start).split(_CONTENT_MARK),
             user=self._user_frame.split(_CONTENT_MARK),
@@ -220,7 +215,9 @@ class Chat:
             reply_start="<think>\n"
             if self._user_frame.endswith("<think>\n")
             else self._reply_start,
+            end_of_call=self._end_of_call,
             fenced=self._fenced,
+            xml=self._xml,
         )
 
     def generation_settings(self) -> dict[str, Any]:
