@@ -45,7 +45,7 @@ def test_the_smoke_recipe_end_to_end(tmp_path, ranks, sampler):
 
     config = json.loads((folder / "config.json").read_text())
     assert set(config) == {
-        *"format_version versions data code script id".split(),
+        *"format_version versions data code sandbox script id".split(),
         *asdict(Config()),
     }
     steps = read_jsonl(folder / "metrics.jsonl")
