@@ -346,5 +346,6 @@ def test_filter_on_two_ranks_of_vllm(tmp_path):
     command = [*LAUNCH, "--multi_gpu", "--num_processes", "2", ROOT / "curate.py", "filter"]
     command += ["--model", model, "--problems", coin_flips(tmp_path, 3), "--sampler", "vllm"]
     command += ["--reward-function", "rewards.py:coin", "--k", "16", "--out", "f.jsonl"]
+    command += ["--max-response-tokens", "144"]  # with more, all would end in the same token
     subprocess.run(command, cwd=tmp_path, check=True)
     assert [row["question"] for row in read_jsonl(tmp_path / "f.jsonl")] == ["Q?", "Q??", "Never?"]
