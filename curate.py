@@ -41,7 +41,7 @@ def _filter(args: argparse.Namespace, cfg: Config) -> None:
     if args.k < 2:
         raise ValueError("one sample is always or never right. Pass --k 2 or more.")
     problems, digest = distinct_problems(args.problems, args.limit, cfg)
-    cfg = with_prompt_for(problems, cfg, saved_settings(args.out))
+    cfg = with_prompt_for(problems, cfg, args.saved)
     agent = load_agent(cfg, load_chat(cfg), problems)
     with agent.sandbox, stoppable(STOPPED):
         filter_problems(agent, problems, digest, args.k, cfg, args.out)
@@ -175,9 +175,8 @@ def _main() -> None:
         on_rank_zero(lambda: stack.enter_context(locked_folder(lock, owner=args.out)))
         if args.out.exists():
             raise FileExistsError(f"{args.out} exists, and is never overwritten. Pass a new --out.")
-        args.run(
-            args, migration.as_begun(saved_settings(args.out), cfg, given_settings(other_flags))
-        )
+        args.saved = saved_settings(args.out)  # read once: a progress file can be large
+        args.run(args, migration.as_begun(args.saved, cfg, given_settings(other_flags)))
 
 
 if __name__ == "__main__":

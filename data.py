@@ -84,7 +84,7 @@ def choose_problems(
     dropped: Counter[str] = Counter()
     for problem in problems:
         marks = repeat_marks(problem.question, problem.answer)
-        if marks & seen:
+        if marks & seen:  # the same text, or the same question retyped with the same answer
             dropped["repeated"] += 1
         elif is_among(problem.question, held_out):  # or evaluation would be a test of memory
             dropped["in an evaluation set"] += 1

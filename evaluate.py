@@ -26,7 +26,7 @@ from nanotir.run.agent import load_agent, load_chat, with_prompt_for
 from nanotir.run.ask import ask
 from nanotir.run.folder import RunLog, all_rows
 from nanotir.run.held_out import unseen_sets
-from nanotir.run.saved_model import config_for_model
+from nanotir.run.saved_model import config_for_model, trained_questions
 
 
 def _main() -> None:
@@ -90,7 +90,7 @@ def _run(cfg: Config) -> None:
                 raise ValueError("there is nothing to evaluate. Pass --problems and no --dry-run.")
             # A model's accuracy on its own training problems may be asked for, but is named so.
             trained_on = {f"{name} (trained on)": problems for name, problems in sets.items()}
-            sets = unseen_sets(sets, cfg.model) or trained_on
+            sets = unseen_sets(sets, cfg.model, trained_questions(cfg.model)) or trained_on
             cfg = with_prompt_for(all_rows(sets), cfg, log.saved)
             log.check(cfg)
             agent = load_agent(cfg, load_chat(cfg), all_rows(sets))

@@ -203,6 +203,7 @@ class Chat:
         system = {"role": "system", "content": _CONTENT_MARK}
         tools = self._tools if self._native else None
         own_opening = self._try_template(self._with_declaration([system, question]), tools)
+        reply_start = "<think>\n" if self._user_frame.endswith("<think>\n") else self._reply_start
         return export.exported(
             self.tokenizer.chat_template,
             self.tokenizer.get_chat_template(tools=self._tools),
@@ -212,29 +213,28 @@ class Chat:
             user=self._user_frame.split(_CONTENT_MARK),
             tool=self._tool_frame.split(_CONTENT_MARK),
             end_of_turn=self._end_of_turn,
-            reply_start="<think>\n"
-            if self._user_frame.endswith("<think>\n")
-            else self._reply_start,
+            reply_start=reply_start,
             end_of_call=self._end_of_call,
             fenced=self._fenced,
             xml=self._xml,
         )
 
     def generation_settings(self) -> dict[str, Any]:
-        """Return the generation config with which transformers' `generate` stops as a turn does."""
-        settings: dict[str, Any] = {"eos_token_id": list(self.stop_ids)}
-        if self._fenced:
-            # `stop_strings` would make `generate` demand a tokenizer. So an end token is forced
-            # after a closing fence, except right at the start, where the fence is an output's.
-            call = self._ids(fenced.write_call("", "print(1)"))
-            tails = (call[-length:] for length in range(1, len(call)))
-            closing = next(tail for tail in tails if "```" in self.decode(tail))
-            controls = [*self.stop_ids, *sorted(self.tokenizer.get_added_vocab().values())]
-            end = next((token for token in controls if token > 0), 0)  # transformers 4 refuses 0
-            settings["eos_token_id"] = sorted({*self.stop_ids, end})
-            settings["sequence_bias"] = [[[*closing, end], 1000.0]]
-            settings["begin_suppress_tokens"] = [end]
-        return settings
+        """Return what `generate` needs, beyond the stop ids, to stop at a call as a turn does."""
+        if not self._fenced:
+            return {}
+        # `stop_strings` would make `generate` demand a tokenizer. So an end token is forced after a
+        # closing fence, except right at the start, where the fence is an output's.
+        call = self._ids(fenced.write_call("", "print(1)"))
+        tails = (call[-length:] for length in range(1, len(call)))
+        closing = next(tail for tail in tails if "```" in self.decode(tail))
+        controls = [*self.stop_ids, *sorted(self.tokenizer.get_added_vocab().values())]
+        end = next((token for token in controls if token > 0), 0)  # transformers 4 refuses 0
+        return {
+            "eos_token_id": sorted({*self.stop_ids, end}),
+            "sequence_bias": [[[*closing, end], 1000.0]],
+            "begin_suppress_tokens": [end],
+        }
 
     # Writing a conversation.
 

@@ -14,7 +14,7 @@ from nanotir.ranks import share, stoppable
 from nanotir.readers.messages import trajectory_from_row
 from nanotir.recipes import Config
 from nanotir.rl.grading import Group, Verdict, judge_all, load_reward_function, report_failures
-from nanotir.rl.sweep import Row, saved_settings, sweep, write_rows
+from nanotir.rl.sweep import Row, sweep, write_rows
 from nanotir.rollout import Episode
 from nanotir.run.agent import load_agent, load_chat, load_toolbox, start_sandbox, with_prompt_for
 from nanotir.sandbox import Sandbox
@@ -27,7 +27,7 @@ _GRADER_FAILED = "the grader failed"
 def collect(args: argparse.Namespace, cfg: Config) -> None:
     """Sample episodes from a teacher, and write the right ones as trajectories."""
     problems, digest = distinct_problems(args.problems, args.limit, cfg)
-    cfg = with_prompt_for(problems, cfg, saved_settings(args.out))
+    cfg = with_prompt_for(problems, cfg, args.saved)
     examples = _example_messages(args.examples)
     # Each episode gives one outcome: its row, or {"dropped": the cause}.
     if args.base_url is None:

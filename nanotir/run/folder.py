@@ -145,7 +145,7 @@ class RunLog:
         return (self.folder / "model").exists() and not self._is_extended(cfg)
 
     def start(self, cfg: Config, guarded: dict[str, bool] | None = None) -> None:
-        """Create the folder, or take it up again. Record the settings and the sandbox's guards."""
+        """Begin the run, or take it up again. Record the settings and the sandbox's guards."""
         gather(None)  # wait until every rank has checked the folder as it was
         if RANK == 0:
             (self.folder / "episodes").mkdir(parents=True, exist_ok=True)

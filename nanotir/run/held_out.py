@@ -11,8 +11,10 @@ from nanotir.data import Problem, Trajectory, choose_problems
 from nanotir.files import read_json_lines
 from nanotir.readers.overlap import inner_keys, is_among, question_key
 from nanotir.recipes import Config
-from nanotir.run.saved_model import trained_questions
+from nanotir.run.folder import RunLog
 from nanotir.sizes import is_sample
+
+_Sets = dict[str, list[Problem]]
 
 _FEWEST_TO_SPLIT = 40  # problems
 _FEWEST_HELD_OUT = 5
@@ -36,24 +38,22 @@ def question_hashes(questions: Iterable[str]) -> set[str]:
     return {_hash(key) for question in questions for key in inner_keys(question)}
 
 
-def questions_of(trajectories: list[Trajectory], held_out: set[str]) -> list[str]:
-    """Return the questions that SFT may train on."""
+def sft_hashes(trajectories: list[Trajectory], held_out: set[str]) -> set[str]:
+    """Return the hashes of the questions that SFT may train on."""
     turns = [turn for trajectory in trajectories for turn in trajectory.messages]
     questions = [turn["content"] for turn in turns if turn["role"] == "user"]
-    return [question for question in questions if not is_among(question, held_out)]
+    return question_hashes(question for question in questions if not is_among(question, held_out))
 
 
-def unseen(problems: list[Problem], model: str) -> list[Problem]:
-    """Return the problems that `model` has not been trained on."""
-    seen = trained_questions(model)
+def _unseen(problems: list[Problem], seen: set[str]) -> list[Problem]:
     return [problem for problem in problems if _hash(question_key(problem.question)) not in seen]
 
 
-def unseen_sets(sets: dict[str, list[Problem]], model: str) -> dict[str, list[Problem]]:
-    """Leave out of each evaluation set what `model` has been trained on, and say so."""
+def unseen_sets(sets: _Sets, model: str, seen: set[str]) -> _Sets:
+    """Leave out of each evaluation set the questions that `model` has `seen`, and say so."""
     kept_sets = {}
     for name, problems in sets.items():
-        kept = unseen(problems, model)
+        kept = _unseen(problems, seen)
         if len(kept) < len(problems):
             count = f"{len(problems) - len(kept)} of the {len(problems)} problems in {name}"
             print(f"{model} was trained on {count}, so those are not held out.")
@@ -73,7 +73,7 @@ def read_stored_problems(file: Path) -> list[Problem]:
 
 
 def split_problems(
-    problems: list[Problem], held_out: list[Problem], chat: Chat, cfg: Config, run_folder: Path
+    problems: list[Problem], held_out: list[Problem], chat: Chat, cfg: Config, log: RunLog
 ) -> tuple[list[Problem], list[Problem]]:
     """Return the problems that RL trains on, and those that --hold-out takes from them."""
 
@@ -84,8 +84,8 @@ def split_problems(
     report_selection(f"Problems in {cfg.problems}", len(chosen), dropped)
     if not cfg.hold_out:
         return chosen, []
-    own_part = read_stored_problems(run_folder / "held_out.jsonl")  # a run keeps its split
-    own_part = own_part or _draw_tenth(unseen(chosen, cfg.model), cfg.problems)
+    own_part = read_stored_problems(log.folder / "held_out.jsonl")  # a run keeps its split
+    own_part = own_part or _draw_tenth(_unseen(chosen, log.trained_on), cfg.problems)
     keys = question_keys(own_part)
     return [problem for problem in chosen if not is_among(problem.question, keys)], own_part
 

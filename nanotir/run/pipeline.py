@@ -56,21 +56,19 @@ class Pipeline:
         check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens)
         self._chat = chat = load_chat(cfg)
         saved_model.warn_of_other_format(cfg)
+        log.trained_on = saved_model.trained_questions(cfg.model)
         eval_problems = all_rows(self.eval_sets)
         self._problems, self._own_part = held_out.split_problems(
-            problems, eval_problems, chat, cfg, log.folder
+            problems, eval_problems, chat, cfg, log
         )
-        self.eval_sets = held_out.unseen_sets(self.eval_sets, cfg.model)
+        self.eval_sets = held_out.unseen_sets(self.eval_sets, cfg.model, log.trained_on)
         if self._own_part:
             self.eval_sets[f"the held-out part of {cfg.problems}"] = self._own_part
-        log.trained_on = saved_model.trained_questions(cfg.model)
         self.sft_examples = []
         if trajectories:
             held_out_keys = held_out.question_keys(eval_problems + self._own_part)
             self.sft_examples = make_examples(trajectories, chat, held_out_keys, cfg)
-            log.trained_on |= held_out.question_hashes(
-                held_out.questions_of(trajectories, held_out_keys)
-            )
+            log.trained_on |= held_out.sft_hashes(trajectories, held_out_keys)
 
     def evaluate(self, stage: str) -> None:
         """Score the policy on the held-out problems, unless this stage has its scores already."""
@@ -129,12 +127,16 @@ class Pipeline:
 
     def _dry_run(self) -> None:
         cfg, sets = self.cfg, self.eval_sets
-        along_the_way = cfg.steps // cfg.eval_every if cfg.eval_every else 0
-        limits = [cfg.eval_limit] * (bool(self.sft_examples) + along_the_way + 1)
-        limits.append(_for_base_model(cfg).eval_limit)
-        scored = sum(len(problems[:limit]) for problems in sets.values() for limit in limits)
+
+        def scored(limit: int | None) -> int:
+            return cfg.eval_k * sum(len(problems[:limit]) for problems in sets.values())
+
+        later_evaluations = 2 if self.sft_examples else 1  # after SFT, and after RL
+        if cfg.eval_every:
+            later_evaluations += cfg.steps // cfg.eval_every
+        base_episodes = scored(_for_base_model(cfg).eval_limit)
         episodes = {
-            "evaluation": cfg.eval_k * scored,
+            "evaluation": base_episodes + later_evaluations * scored(cfg.eval_limit),
             "--filter-k": (cfg.filter_k or 0) * len(self._problems),
             "RL": cfg.steps * cfg.problems_per_step * cfg.group_size,
         }
@@ -254,16 +256,13 @@ def sft_alone(make_examples: _MakeExamples, sft: _Sft, cfg: Config, argv: Sequen
             ranks.check_gpu()
             check_model(cfg.model)
             chat = Chat(cfg.model, tools=load_toolbox(cfg).schemas, **cfg.prompting())
+            log.trained_on = saved_model.trained_questions(cfg.model)
             if cfg.hold_out:  # as train.py would, so that it can go on from this model
                 problems = load_problems(cfg.problems, cfg.columns, skip_bad_rows=True)
-                eval_problems += held_out.split_problems(
-                    problems, eval_problems, chat, cfg, log.folder
-                )[1]
+                eval_problems += held_out.split_problems(problems, eval_problems, chat, cfg, log)[1]
             held_out_keys = held_out.question_keys(eval_problems)
             examples = make_examples(trajectories, chat, held_out_keys, cfg)
-            trained_on = held_out.question_hashes(
-                held_out.questions_of(trajectories, held_out_keys)
-            )
+            log.trained_on |= held_out.sft_hashes(trajectories, held_out_keys)
             if (log.folder / "sft").exists():
                 print(f"SFT is finished already, in {log.folder / 'sft'}")
                 return
@@ -277,13 +276,7 @@ def sft_alone(make_examples: _MakeExamples, sft: _Sft, cfg: Config, argv: Sequen
 
         with _working(log, cfg, argv):
             sft(policy, examples, cfg, log.folder)
-            saved_model.save_model(
-                policy,
-                log.folder / "sft",
-                chat,
-                cfg,
-                trained_on | saved_model.trained_questions(cfg.model),
-            )
+            saved_model.save_model(policy, log.folder / "sft", chat, cfg, log.trained_on)
         print(f"Saved in {log.folder / 'sft'}")
 
 
