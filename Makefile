@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The models in these tests are tiny, so two processes with a thread each beat one with two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-vllm vllm lint
+.PHONY: demo test test-slow test-vllm vllm gpu-check lint
 
 demo: .venv/installed  # more flags: make demo ARGS="--seed 1"
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 \
@@ -19,6 +19,9 @@ test-vllm: .venv/installed-dev vllm
 	$(BIN)/python -m pytest -m vllm $(ARGS)
 
 vllm: .venv/installed-vllm
+
+gpu-check: .venv/installed
+	$(BIN)/python experiments/gpu_check.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

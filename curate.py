@@ -89,9 +89,6 @@ def _parser() -> argparse.ArgumentParser:
     _add_trajectory_flags(command)
     command.add_argument("--top", type=_at_least(1), required=True, help="how many to keep")
     command.add_argument("--prm", help="a process reward model (default: a heuristic)")
-    command.add_argument(
-        "--trust-remote-code", action="store_true", help="let the PRM's own code run"
-    )
 
     summary = "splice calls into solutions that were written without a tool"
     command = add_command("stitch", stitch_file, summary)

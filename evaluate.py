@@ -76,7 +76,7 @@ def _ask(question: str, cfg: Config) -> None:
     with checking_input():
         agent = load_agent(cfg, load_chat(cfg), [Problem(question, "")])
     with agent.sandbox:
-        ask(agent, question, cfg.seed, cfg.eval_temperature, cfg.eval_top_p)
+        ask(agent, cfg.phrase(question), cfg.seed, cfg.eval_temperature, cfg.eval_top_p)
     agent.sampler.close()
 
 

@@ -38,8 +38,10 @@ def group_advantages(rewards: Tensor) -> Tensor:
     return (shifted - mean) / (std + 1e-6)
 
 
-def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Return the log-prob of each token, and the entropy at it. (M, vocabulary), (M,) -> (M,) each.
+def token_logprobs(
+    logits: Tensor, tokens: Tensor, temperature: float, with_entropy: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """Return each token's log-prob, and if asked the entropy at it. (M, vocabulary), (M,) -> (M,).
 
     `logits[i]` is the model's output one position before `tokens[i]`. `policy.score` lines the two
     up, and calls this on a few hundred of the model's tokens at a time, because logits are large.
@@ -50,9 +52,9 @@ def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[
     all_logprobs = logits.log_softmax(dim=-1)
     del logits  # frees their memory
     logprobs = all_logprobs.gather(dim=1, index=tokens[:, None])[:, 0]
-    with torch.no_grad():  # the entropy, -sum of p log p, is only logged
-        entropy = -all_logprobs.softmax(dim=-1).mul_(all_logprobs).sum(dim=-1)
-    return logprobs, entropy
+    if not with_entropy:  # it would cost another pass over the vocabulary
+        return logprobs, None
+    return logprobs, -(all_logprobs.exp() * all_logprobs).sum(dim=-1)
 
 
 # Why a ratio? The plain policy gradient gives a token the loss -A * log p, where p is its
@@ -122,11 +124,8 @@ def policy_loss(
         capped_losses = torch.minimum(losses, -advantages * dual_clip)
         losses = torch.where(advantages < 0, capped_losses, losses)
 
-    if total_tokens is None:  # then this batch is the whole update
-        total_tokens = len(losses)
-    total_tokens = max(1, total_tokens)
-    clipped_tokens = int((losses != unclipped_losses).sum())
-    stats = {"clip_fraction": clipped_tokens / total_tokens, "kl": 0.0}
+    # Any number in `stats` is logged and plotted. Each should be a mean over this batch's tokens.
+    stats = {"clip_fraction": (losses != unclipped_losses).float().mean().item(), "kl": 0.0}
 
     # Where the trainer has computed p_old itself, the tokens were drawn from a slightly different
     # distribution: the sampler's. w corrects for that. Where p_old is the sampler's own, w is 1.
@@ -138,11 +137,13 @@ def policy_loss(
     if ref_logprobs is not None:
         kl = _kl_estimate(logprobs, ref_logprobs[mask])
         losses = losses + kl_coef * kl
-        stats["kl"] = kl.sum().item() / total_tokens
+        stats["kl"] = kl.mean().item()
     elif kl_coef:
         raise ValueError("kl_coef is above 0, so pass the frozen model's ref_logprobs too.")
 
-    return losses.sum() / total_tokens, stats
+    if total_tokens is None:  # then this batch is the whole update
+        total_tokens = len(losses)
+    return losses.sum() / max(1, total_tokens), stats
 
 
 def _kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:

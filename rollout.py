@@ -20,6 +20,7 @@ differently, and the model would then be trained on tokens that it did not sampl
 """
 
 import random
+import re
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
@@ -94,12 +95,10 @@ class Episode:
     def response_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def current_turn(self) -> list[int]:
-        """Return the tokens that the model has written since the prompt or the last tool output."""
-        start = len(self.tokens)
-        while self.mask[start - 1] == 1:
-            start -= 1
-        return self.tokens[start:]
+    def turns(self) -> list[range]:
+        """Return the positions of each turn's tokens. Turn n ends in `calls[n]`, if that ran."""
+        runs_of_ones = re.finditer(b"\x01+", bytes(self.mask))
+        return [range(run.start(), run.end()) for run in runs_of_ones]
 
 
 def run_episode(
@@ -157,10 +156,10 @@ def _append_completion(agent: Agent, episode: Episode, completion: Completion) -
     episode.mask += [1] * len(completion.tokens)
     episode.logprobs += completion.logprobs
 
-    if max(completion.tokens, default=0) >= len(agent.chat.tokenizer):
+    if max(completion.tokens) >= len(agent.chat.tokenizer):
         episode.stop = "unknown_token"
         return
-    turn = episode.current_turn()  # it may span several completions
+    turn = episode.tokens[episode.turns()[-1].start :]  # it may span several completions
     if _wrote_end_token(agent, episode):
         turn = turn[:-1]  # that token is no part of the text
     episode.reply = agent.chat.decode(turn)
@@ -259,20 +258,25 @@ def rollout(
     top_p: float = 1.0,
     progress: str | None = None,  # the title of a progress bar
     first_index: int = 0,  # each episode has an index, which goes into its seed
-    watch: Callable[[Episode], None] | None = None,  # called often with episode 0, to print it
+    stride: int = 1,  # from one index to the next
+    on_end: Callable[[int, Episode], None] | None = None,  # gets its place in `questions`, and it
 ) -> list[Episode]:
     """Sample one episode for each question, and return them in that order."""
     episodes = [new_episode(agent.chat, question) for question in questions]
     loop = Rollout(agent, Sampling(seed, temperature, top_p))
-    for index, episode in enumerate(episodes, start=first_index):
+    places = {}  # of the episodes that have not ended, by their index
+    for place, episode in enumerate(episodes):
+        index = first_index + place * stride
+        places[index] = place
         loop.add(index, episode)
     with tqdm(desc=progress, total=len(episodes), leave=False, disable=progress is None) as bar:
-        while loop.running:
-            running_before = len(loop.running)
+        while places:
             loop.step()
-            bar.update(running_before - len(loop.running))
-            if watch:
-                watch(episodes[0])
+            for index in places.keys() - loop.running.keys():
+                place = places.pop(index)
+                bar.update()
+                if on_end:
+                    on_end(place, episodes[place])
     return episodes
 
 
@@ -315,7 +319,8 @@ class Rollout:
     def pause(self) -> None:
         """Stop generating, so that --max-age can finish slow episodes in a later step."""
         for completion in self._agent.sampler.pause():
-            _append_completion(self._agent, self.running[completion.id], completion)
+            if completion.tokens:
+                _append_completion(self._agent, self.running[completion.id], completion)
         self.running = {}
         self._loops = {}
 

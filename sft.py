@@ -33,10 +33,13 @@ from nanotir.readers.overlap import is_among
 from nanotir.recipes import Config
 from nanotir.reward import grade
 from nanotir.run.checkpoint import Checkpoint
+from nanotir.run.folder import Track
 from nanotir.run.pipeline import sft_alone
 
 
-def sft(policy: Policy, examples: list[Row], cfg: Config, folder: Path) -> None:
+def sft(
+    policy: Policy, examples: list[Row], cfg: Config, folder: Path, track: Track | None = None
+) -> None:
     """Fine-tune `policy` on what `make_examples` made. Checkpoints go into the run's `folder`."""
     minibatches = _shuffled_minibatches(examples, cfg)
     steps = len(minibatches)  # SFT samples nothing, so here a step is simply one update
@@ -50,6 +53,8 @@ def sft(policy: Policy, examples: list[Row], cfg: Config, folder: Path) -> None:
             policy.step(lr=cfg.sft_lr * _schedule(step, steps), max_grad_norm=cfg.max_grad_norm)
 
             bar.set_postfix(loss=losses[-1])
+            if track:  # for --trackers
+                track("sft", step + 1, {"loss": losses[-1]})
             checkpoint.step = step + 1
             if checkpoint.step % cfg.save_every == 0 and checkpoint.step < steps:
                 checkpoint.save()
@@ -67,7 +72,7 @@ def _backward(policy: Policy, minibatch: list[Row], cfg: Config) -> float:
     total_tokens = sum(sum(row["mask"]) for row in minibatch)
     total_loss = 0.0
     for micro in micro_batches(minibatch, cfg.micro_batch_tokens):  # this rank's share, in pieces
-        logprobs, _entropy = policy.score(micro.batch)  # log p of each token; 0 where its mask is 0
+        logprobs, _ = policy.score(micro.batch)  # log p of each token; 0 where its mask is 0
         loss = -logprobs.sum() / total_tokens
         policy.backward(loss)  # the gradients of the pieces add up
         total_loss += loss.item()
@@ -105,7 +110,8 @@ def make_examples(
     dropped: Counter[str] = Counter()
     for trajectory in tqdm(trajectories, desc="check trajectories", leave=False, delay=2):
         try:
-            tokens, mask = chat.encode(trajectory.messages)  # just as an RL episode would have them
+            # These are just the tokens that an RL episode would have.
+            tokens, mask = chat.encode(cfg.phrase_first_question(trajectory.messages))
         except ValueError as error:  # no episode could look like this one
             dropped[str(error)] += 1
             continue

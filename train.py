@@ -43,10 +43,11 @@ from nanotir.policy import Policy
 from nanotir.ranks import share
 from nanotir.recipes import Config
 from nanotir.reward import episode_reward
-from nanotir.rl.grading import Group, Verdict, grade_groups
+from nanotir.rl.grading import Grader, Group, Verdict, as_groups
 from nanotir.rl.metrics import UpdateStats
 from nanotir.rl.models import Models, score_rows
 from nanotir.rl.ppo import add_token_advantages, update_critic
+from nanotir.rl.shortcut import mark_idle_rows, without_idle
 from nanotir.rl.variants import reference_logprobs, sequence_loss
 from nanotir.rollout import Agent, Episode, rollout
 from nanotir.run.folder import RunLog
@@ -72,7 +73,7 @@ def train(cfg: Config, argv: Sequence[str] = ()) -> dict[str, Any]:
 
         if pipeline.sft_examples:
             if not pipeline.is_done("sft"):
-                sft(policy, pipeline.sft_examples, cfg, log.folder)
+                sft(policy, pipeline.sft_examples, cfg, log.folder, log.track)
                 pipeline.save("sft")
             pipeline.evaluate("sft")
 
@@ -132,20 +133,25 @@ def sample_groups(agent: Agent, problems: list[Problem], step: int, cfg: Config)
     """Sample and grade G episodes for each of this step's P problems."""
     problems_before = (step - 1) * cfg.problems_per_step
     batch = draw_problems(problems, problems_before, cfg.problems_per_step, cfg.seed)
+    asked = [problem for problem in batch for _ in range(cfg.group_size)]  # one for each episode
 
-    def sample_my_part(part: slice) -> list[Group]:
-        questions = [problem.question for problem in batch[part] for _ in range(cfg.group_size)]
-        episodes = rollout(
-            agent,
-            questions,
-            seed=f"{cfg.seed} rl",
-            first_index=(problems_before + part.start) * cfg.group_size,
-            temperature=cfg.temperature,
-        )
-        return grade_groups(batch[part], episodes, agent.sandbox, cfg)  # by reward.py's `grade`
+    def sample_my_part(part: slice) -> list[tuple[Episode, Verdict]]:
+        with Grader(asked[part], agent.sandbox, cfg) as grader:  # it calls reward.py's `grade`
+            rollout(
+                agent,
+                [cfg.phrase(problem.question, problem.domain) for problem in asked[part]],
+                seed=f"{cfg.seed} rl",
+                temperature=cfg.temperature,
+                # Episodes are numbered through the run, so the ranks' count changes no seed.
+                first_index=problems_before * cfg.group_size + part.start,
+                stride=part.step,
+                on_end=grader.add,  # an episode is graded while the others go on
+            )
+            return grader.results()
 
-    # Each rank samples its own slice of the batch, and then gets the groups of all ranks.
-    return share(len(batch), sample_my_part)
+    # With 8 ranks, rank 0 samples episodes 0, 8, 16, ... So all ranks share a hard problem, whose
+    # episodes are all long. Then each gets the results of the others.
+    return as_groups(batch, share(len(asked), sample_my_part))
 
 
 def group_rewards(groups: list[Group], step: int, cfg: Config) -> Tensor:
@@ -193,11 +199,14 @@ def make_row(episode: Episode, cfg: Config) -> Row:
 def make_updates(run: Run, cfg: Config) -> None:
     """Make one update from each minibatch that the step has left."""
     minibatches = run.minibatches_left()
+    for rows in minibatches:  # a row whose advantage is 0 is skipped, if it has no gradient
+        mark_idle_rows(backward, run.models, rows, cfg)
 
     # The sampler's kernels round differently from the trainer's, so a ratio of the two is never
     # quite 1. The paper's recipe has the trainer compute p_old itself, before any weight moves.
     if cfg.recompute_old_logprobs and run.is_first_update:
-        for rows in minibatches[1:]:  # the first minibatch gets its p_old for free, in `backward`
+        # The first minibatch gets its p_old for free, in `backward`.
+        for rows in map(without_idle, minibatches[1:]):
             scores = score_rows(run.models.policy, rows, cfg)  # shared among ranks; no gradient
             for row, logprobs in zip(rows, scores, strict=True):
                 row["old_logprobs"] = logprobs
@@ -221,12 +230,10 @@ def backward(
     total_tokens = sum(sum(row["mask"]) for row in rows)
     stats = UpdateStats(total_tokens)
 
-    for micro in micro_batches(rows, cfg.micro_batch_tokens, has_kl=cfg.kl_in_loss > 0):
-        # Score the tokens under the current weights. `logprobs` and `entropy` are (B, T).
-        # If all its advantages are 0, a micro-batch has no gradient, and is scored for the log.
-        # FSDP needs every rank in each pass, so all get equally many, with one `has_gradient`.
-        with torch.set_grad_enabled(micro.has_gradient):
-            logprobs, entropy = models.policy.score(micro.batch, cfg.temperature)
+    for micro in micro_batches(without_idle(rows), cfg.micro_batch_tokens):
+        # Score the tokens under the current weights. `logprobs` is (B, T). So is `entropy`, for a
+        # loss that asks for it; ours does not, and gets None.
+        logprobs, entropy = models.policy.score(micro.batch, cfg.temperature, with_entropy=False)
 
         if cfg.recompute_old_logprobs and is_first_update:
             old_logprobs = logprobs.detach()  # the weights have not moved since sampling
@@ -251,9 +258,8 @@ def backward(
                 kl_coef=cfg.kl_in_loss,
             )
 
-        if micro.has_gradient:
-            models.policy.backward(loss)  # adds to the gradient so far; see policy/fsdp.py
-        stats.add(micro, logprobs, entropy, loss_stats)
+        models.policy.backward(loss)  # adds to the gradient so far; see policy/fsdp.py
+        stats.add(micro, logprobs, loss_stats)
 
     return stats.over_all_ranks()
 

@@ -67,7 +67,8 @@ def run_ours(meter: Meter, cfg: Config) -> None:
 
     for method, part in _PART_OF_SAMPLER_METHOD.items():
         setattr(agent.sampler, method, meter.timed(part, getattr(agent.sampler, method)))
-    grading.judge_all = meter.timed("grading", grading.judge_all)
+    grader: Any = grading.Grader
+    grader.results = meter.timed("grading", grader.results)  # what sampling did not hide
 
     class Log(RunLog):
         def write_episodes(self, name: str, records: Any) -> None:

@@ -35,6 +35,14 @@ _FORMER_VALUES = {
     "sampler_memory": 0.6,
     "base_eval_limit": None,
     "compile": False,
+    "question_templates": (),
+    "no_tool_prompt": Config.no_tool_prompt,
+    "system_prompt": (
+        "Work step by step. Make a plan first, then use the tool to calculate and to check. Once "
+        "you are sure, stop calling it and put the answer in \\boxed{}, without units. For a "
+        "multiple-choice question, box the capital letter. For a programming task, end with the "
+        "whole program in a python fence."
+    ),
 }
 
 

@@ -16,7 +16,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-_TOLERANCE = 1e-3  # how far packed and plain log-probs may differ, as a share of their std
+# How far packed and plain log-probs may differ, as a share of their std. Qwen2.5's attention scores
+# are so large that float32's rounding alone may reach 3e-3.
+_TOLERANCE = 8e-3
 _ADVICE = "Use a model like Llama, Qwen2.5 or Qwen3. This one can only be evaluated, on vLLM."
 
 

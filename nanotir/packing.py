@@ -49,6 +49,7 @@ class Row(TypedDict):
     advantages: NotRequired[list[float]]
     sampler_logprobs: NotRequired[list[float]]  # log p of each token when it was sampled
     old_logprobs: NotRequired[list[float]]  # log p_old in the importance ratio
+    is_idle: NotRequired[bool]  # it adds nothing to the gradient; see rl/shortcut.py
     old_values: NotRequired[list[float]]  # for PPO only
     returns: NotRequired[list[float]]  # for PPO only
 
@@ -71,40 +72,29 @@ class MicroBatch:
     batch: Batch
     rows: Sequence[Mapping[str, Any]]
     indices: list[int]  # where these rows are among all those of the update
-    has_gradient: bool
 
     def column(self, name: str) -> Tensor:
         """Return one field of the rows as a (B, T) tensor."""
         return padded([row[name] for row in self.rows])
 
 
-def micro_batches(
-    rows: Sequence[Row], max_tokens: int, *, has_kl: bool = False
-) -> Iterator[MicroBatch]:
+def micro_batches(rows: Sequence[Row], max_tokens: int) -> Iterator[MicroBatch]:
     """Yield this rank's share of the rows. Each batch holds up to `max_tokens`, or one longer row.
 
     All ranks pass the same rows. They must also run equally many batches, since they fetch each
-    layer from one another, so a rank that is left over repeats a batch with an empty mask. Rows
-    with and without a policy gradient are kept apart.
+    layer from one another, so a rank that is left over repeats a batch with an empty mask.
     """
-    indices_by_gradient: dict[bool, list[int]] = {True: [], False: []}
-    for index, row in enumerate(rows):
-        has_gradient = has_kl or any(row.get("advantages", ()))
-        indices_by_gradient[has_gradient].append(index)
-
-    for has_gradient, indices in indices_by_gradient.items():
-        order, spans = _fill([rows[index]["tokens"] for index in indices], max_tokens)
-        indices = [indices[position] for position in order]
-        sequences = [rows[index]["tokens"] for index in indices]
-        for spans_of_pass in _passes(sequences, spans, RANKS):
-            stop_if_asked()
-            is_left_over = len(spans_of_pass) <= RANK
-            chosen = indices[spans_of_pass[-1 if is_left_over else RANK]]
-            chosen_rows = [rows[index] for index in chosen]
-            batch = make_batch(chosen_rows)
-            if is_left_over:
-                batch.mask.zero_()
-            yield MicroBatch(batch, chosen_rows, chosen, has_gradient)
+    indices, spans = _fill([row["tokens"] for row in rows], max_tokens)
+    sequences = [rows[index]["tokens"] for index in indices]
+    for spans_of_pass in _passes(sequences, spans, RANKS):
+        stop_if_asked()
+        is_left_over = len(spans_of_pass) <= RANK
+        chosen = indices[spans_of_pass[-1 if is_left_over else RANK]]
+        chosen_rows = [rows[index] for index in chosen]
+        batch = make_batch(chosen_rows)
+        if is_left_over:
+            batch.mask.zero_()
+        yield MicroBatch(batch, chosen_rows, chosen)
 
 
 def padded(rows: Sequence[Sequence[float]]) -> Tensor:

@@ -1,7 +1,7 @@
 """The processes of a run, and how they keep in step.
 
 `accelerate launch` starts one process, a rank, for each GPU. All run the same script on the same
-data. They part ways in two places only: each rolls out its own share of the problems (`share`),
+data. They part ways in two places only: each rolls out its own share of the episodes (`share`),
 and each trains on its own micro-batches (packing.py). A laptop is the case of one rank.
 
 Ctrl-C, SIGTERM and SIGHUP (a dropped terminal) raise KeyboardInterrupt on all ranks at the same
@@ -16,6 +16,7 @@ import select
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -47,6 +48,7 @@ _DEVICES = Path("/dev")
 
 _stop_signal = 0  # the signal that has asked this rank to stop
 _stop_at_once = False
+_work_seconds = 0.0  # in `share`, since the last `take_imbalance`
 
 
 def best_device() -> str:
@@ -104,18 +106,18 @@ def sum_over_ranks(value: float) -> float:
 
 
 def share(count: int, work: Callable[[slice], list[_Value]]) -> list[_Value]:
-    """Do `work` on this rank's slice of `count` items, and return the results of all ranks.
+    """Do `work` on every R-th of `count` items, and return the results of all R ranks, in order.
 
     A stop cuts `work` short, so it must not change the model or talk to other ranks. If it fails
     on one of several ranks, all raise TrainingError.
     """
-    global _stop_at_once
-    rank_slice = slice(count * RANK // RANKS, count * (RANK + 1) // RANKS)
+    global _stop_at_once, _work_seconds
+    started = time.perf_counter()
     results: list[_Value] | TrainingError | None = None  # stays None on a rank that is stopped
     try:
         _stop_at_once = True
         if not _stop_signal:
-            results = work(rank_slice)
+            results = work(slice(RANK, count, RANKS))
         _stop_at_once = False  # here too, so that a signal cannot land in `finally`
     except KeyboardInterrupt:
         results = None
@@ -125,15 +127,23 @@ def share(count: int, work: Callable[[slice], list[_Value]]) -> list[_Value]:
         results = TrainingError(f"rank {RANK} failed. {traceback.format_exc()}")
     finally:
         _stop_at_once = False
+    _work_seconds += time.perf_counter() - started
 
-    all_results = []
-    for part in gather(results):
+    all_results: list[Any] = [None] * count
+    for rank, part in enumerate(gather(results)):
         if part is None:
             raise KeyboardInterrupt
         if isinstance(part, TrainingError):
             raise part
-        all_results += part
+        all_results[rank::RANKS] = part
     return all_results
+
+
+def take_imbalance() -> float:
+    """Return the slowest rank's time in `share` over the mean, and start counting afresh."""
+    global _work_seconds
+    seconds, _work_seconds = gather(_work_seconds), 0.0
+    return max(seconds) * RANKS / sum(seconds) if any(seconds) else 1.0
 
 
 def on_rank_zero(work: Callable[[], Any]) -> Any:

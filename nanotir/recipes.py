@@ -10,6 +10,7 @@ add a setting, add a field.
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from nanotir.chat.messages import PYTHON_TEXT, python_tool
 from nanotir.sizes import SAMPLES, SIZES, Size, is_sample, own_run_limits, scaled_down
 from nanotir.user_code import tool_name
 from nanotir.validation import check_settings, checked_value
@@ -72,6 +73,11 @@ class Config:
     """Comes before every question."""
     no_tool_prompt: str = "Reason step by step. Put the answer in \\boxed{}."
     """Takes its place with --no-tool."""
+    question_templates: tuple[str, ...] = ()
+    """DOMAIN=TEXT ...: instructions around each question, for which TEXT has {question}. That of
+    math serves any other domain too. A question that asks for a \\boxed{} stays as it is."""
+    tool_text: tuple[str, str] = PYTHON_TEXT
+    """How the hermes format describes Python to the model: the tool, and then its argument."""
     plain_dialogue: bool = False
     """Prompt in plain text, as suits a base model. One with no chat template always gets that."""
     reply_start: str = ""
@@ -229,7 +235,23 @@ class Config:
             "system_prompt": system_prompt,
             "plain": self.plain_dialogue,
             "reply_start": self.reply_start,
+            "python": python_tool(*self.tool_text),
         }
+
+    def phrase(self, question: str, domain: str = "math") -> str:
+        """Put the instructions of --question-templates around a question."""
+        templates = dict(entry.split("=", 1) for entry in self.question_templates)
+        template = templates.get(domain, templates.get("math"))
+        if template is None or "\\boxed" in question:
+            return question
+        return template.replace("{question}", question)
+
+    def phrase_first_question(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Do the same in a trajectory that has no system message, and that ends in a box."""
+        first, *rest = messages
+        if first["role"] != "user" or "\\boxed" not in messages[-1]["content"]:
+            return messages
+        return [first | {"content": self.phrase(first["content"])}, *rest]
 
     @property
     def kl_in_loss(self) -> float:
@@ -240,6 +262,10 @@ class Config:
         check_settings(self)
 
 
+_METHOD = (
+    "Work through this problem step by step.\n\n{question}\n\nMake a plan first. If you have a "
+    "tool, use it to calculate and to check, and stop calling it once you are sure."
+)
 _GRPO_TCR = Config(  # DemyAgent's settings, for 8 GPUs of 80 GB
     recipe="grpo-tcr",
     model="Qwen/Qwen3-4B-Instruct-2507",
@@ -247,11 +273,12 @@ _GRPO_TCR = Config(  # DemyAgent's settings, for 8 GPUs of 80 GB
     problems="Gen-Verse/Open-AgentRL-30K",
     eval_problems=("Gen-Verse/Open-AgentRL-Eval:aime2024", "Gen-Verse/Open-AgentRL-Eval:aime2025"),
     call_format="hermes",
-    system_prompt=(
-        "Work step by step. Make a plan first, then use the tool to calculate and to check. Once "
-        "you are sure, stop calling it and put the answer in \\boxed{}, without units. For a "
-        "multiple-choice question, box the capital letter. For a programming task, end with the "
-        "whole program in a python fence."
+    system_prompt="",  # as in the paper, the instructions stand around the question
+    no_tool_prompt="",
+    question_templates=(
+        f"math={_METHOD} Put the answer in \\boxed{{}}, without units.",
+        f"science={_METHOD} Put the answer in \\boxed{{}}: a choice's capital letter, or a value.",
+        f"code={_METHOD} End with the whole program in a python fence.",
     ),
     max_prompt_tokens=2560,
     max_response_tokens=20480,
@@ -293,6 +320,7 @@ _ZEROTIR = replace(  # ZeroTIR's settings, from its code
     + " It may run Python: a ```python block is run, and what it prints comes back in an "
     "```output block.",
     no_tool_prompt=_ZEROTIR_PROMPT,
+    question_templates=(),
     plain_dialogue=True,
     reply_start="<think>",
     max_prompt_tokens=1024,
@@ -347,7 +375,7 @@ _DEMO_BASE_PROBLEMS = 28
 _SHAPES_BASE_SCORE = set(
     "model trajectories problems eval_problems hold_out tool tools call_format "
     "system_prompt plain_dialogue reply_start max_response_tokens eval_k eval_temperature "
-    "reward_function".split()
+    "reward_function question_templates tool_text".split()
 )
 
 

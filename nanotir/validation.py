@@ -6,6 +6,7 @@ import inspect
 import json
 import math
 import os
+import re
 from collections.abc import Collection
 from dataclasses import asdict
 from numbers import Integral, Real
@@ -70,6 +71,10 @@ def check_settings(cfg: "Config") -> None:
     _require(
         not (cfg.tools and cfg.tool and cfg.call_format == "fenced"),
         "a python fence cannot name one of the --tools. Pass --call-format hermes.",
+    )
+    _require(
+        all(re.match(r"(?s)\w+=.*\{question\}", entry) for entry in cfg.question_templates),
+        "write each of --question-templates as DOMAIN=TEXT, as in 'math={question} Box it.'",
     )
     _require(cfg.eval_top_p <= 1, "--eval-top-p is a probability. Pass 1 or less.")
     highest_bonus = cfg.tool_bonus_cap if cfg.tool_bonus else 0

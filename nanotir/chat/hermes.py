@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from nanotir.chat.messages import PYTHON, PYTHON_TOOL, Call, Schema, checked_arguments, tool_names
+from nanotir.chat.messages import PYTHON, Call, Schema, checked_arguments, tool_names
 
 _ONE_CALL_A_TURN = "Only the first call was run. Make one call per turn."
 
@@ -43,7 +43,7 @@ def declare(tools: Sequence[Schema]) -> str:
         for name, schema in parameters.get("properties", {}).items():
             optional = "" if name in parameters.get("required", ()) else "?"
             signature.append(f"{name}{optional}: {_type_of(schema)}")
-            if schema.get("description") and tool is not PYTHON_TOOL:
+            if schema.get("description") and function["name"] != PYTHON:
                 sentences.append(f"{name}: {schema['description']}")
         lines.append(f"{function['name']}({', '.join(signature)}): {' '.join(sentences)}")
     return "\n".join(lines)

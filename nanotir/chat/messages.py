@@ -9,18 +9,7 @@ Message = dict[str, Any]
 Schema = dict[str, Any]  # describes a tool, as transformers' get_json_schema does
 
 PYTHON = "code_interpreter"
-PYTHON_TOOL: Schema = {
-    "type": "function",
-    "function": {
-        "name": PYTHON,
-        "description": "Run a Python program and return what it prints.",
-        "parameters": {
-            "type": "object",
-            "properties": {"code": {"type": "string", "description": "The program to run."}},
-            "required": ["code"],
-        },
-    },
-}
+PYTHON_TEXT = ("Run a Python program and return what it prints.", "The program to run.")
 
 _TURN_OF_ROLE = {"system": "system", "user": "question", "tool": "output", "assistant": "answer"}
 _MAY_FOLLOW = {
@@ -44,6 +33,17 @@ class Call:
     name: str = PYTHON  # of the tool; with an error, it may be one that the model made up
     arguments: dict[str, Any] = field(default_factory=dict)  # a named tool's, in place of code
     notice: str = ""  # what to tell the model after the call's output
+
+
+def python_tool(description: str, code_description: str) -> Schema:
+    """Describe Python to the model, in these words."""
+    code = {"type": "string", "description": code_description}
+    parameters = {"type": "object", "properties": {"code": code}, "required": ["code"]}
+    function = {"name": PYTHON, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+PYTHON_TOOL = python_tool(*PYTHON_TEXT)
 
 
 def call_message(prose: str, code: str) -> Message:

@@ -55,12 +55,13 @@ class Chat:
         plain: bool = False,
         reply_start: str = "",
         tools: Sequence[Schema] = (),
+        python: Schema = PYTHON_TOOL,
     ) -> None:
         if call_format not in ("hermes", "fenced", "none"):
             raise ValueError(f"unknown call format {call_format!r}. Use hermes, fenced or none.")
         if tools and call_format != "hermes":
             raise ValueError("only a hermes call can name a tool. Pass --call-format hermes.")
-        self._tools = [PYTHON_TOOL, *tools]
+        self._tools = [python, *tools]
         names = tool_names(self._tools)
         if len(set(names)) < len(names):
             raise ValueError(f"two tools share a name: {', '.join(names)}. Rename one.")

@@ -12,8 +12,9 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from torch import nn
 from tqdm import tqdm
-from transformers import AutoModel, AutoTokenizer, PretrainedConfig
+from transformers import AutoTokenizer, Qwen2Model, Qwen2PreTrainedModel
 
 from nanotir.chat import PYTHON
 from nanotir.console import report_selection
@@ -62,8 +63,7 @@ def _load_scorer(args: argparse.Namespace, cfg: Config) -> Callable[[list[_Messa
         print(f"Ranking by a heuristic, not a reward model: {HEURISTIC}")
         return heuristic_score
     print(f"Ranking by {args.prm}")
-    prm = ProcessRewardModel(args.prm, compute_dtype(cfg.dtype), args.trust_remote_code)
-    return prm.score
+    return ProcessRewardModel(args.prm, compute_dtype(cfg.dtype)).score
 
 
 def heuristic_score(messages: list[_Message]) -> float:
@@ -82,29 +82,31 @@ def heuristic_score(messages: list[_Message]) -> float:
     return reasoning * clean_calls / calls
 
 
+class _Network(Qwen2PreTrainedModel):
+    """Qwen2 with the PRMs' head. The code that ships with them fails under transformers 5."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        width = config.hidden_size
+        self.model = Qwen2Model(config)
+        self.score = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2))
+        self.post_init()
+
+
 class ProcessRewardModel:
-    """A PRM with the interface of ReasonFlux-PRM, loaded from a Hub id or a folder."""
+    """ReasonFlux-PRM, Qwen2.5-Math-PRM or their like, loaded from a Hub id or a folder."""
 
-    def __init__(self, name: str, dtype: torch.dtype, trust_remote_code: bool = False) -> None:
-        config, _ = PretrainedConfig.get_config_dict(name)
-        # If its code may not run, such a model would load in silence without its scoring head.
-        if "auto_map" in config and not trust_remote_code:
-            raise ValueError(
-                f"{name} comes with Python code of its own, which would run as you. Read that "
-                "code, then pass --trust-remote-code."
-            )
-
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code
-        )
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         separator_ids = self._tokenizer.encode(_SEPARATOR, add_special_tokens=False)
         if len(separator_ids) != 1:
             raise ValueError(f"{name} has no token {_SEPARATOR}. Use a PRM like ReasonFlux-PRM.")
         self._separator_id = separator_ids[0]
 
-        model = AutoModel.from_pretrained(
-            name, dtype=dtype, trust_remote_code=trust_remote_code, use_kernels=False
-        )
+        loaded: Any = _Network.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        model, report = loaded
+        if missing := report["missing_keys"]:
+            raise ValueError(f"{name} has no weight {min(missing)}. Use a PRM like ReasonFlux-PRM.")
         self._model = model.to(best_device()).eval()
 
     @torch.no_grad()
@@ -112,19 +114,15 @@ class ProcessRewardModel:
         """Return the mean chance that a step is good, or None if the trajectory is too long."""
         text = self._tokenizer.apply_chat_template(_question_and_steps(messages), tokenize=False)
         tokens = self._tokenizer.encode(text, add_special_tokens=False, return_tensors="pt")
-        length = tokens.shape[1]  # The tokens are (1, T).
-        if length > self._model.config.max_position_embeddings:
+        if tokens.shape[1] > self._model.config.max_position_embeddings:  # they are (1, T)
             return None
 
-        outputs = self._model(input_ids=tokens.to(best_device()), use_cache=False)
-        batch_logits = outputs[0]  # (1, T, 2)
-        logits = batch_logits[0].cpu()  # (T, 2)
-        if logits.shape != (length, 2):
-            raise ValueError("--prm must give two logits for each token, as ReasonFlux-PRM does.")
-
-        ends_a_step = tokens[0] == self._separator_id  # (T,)
-        chances = logits[ends_a_step].float().softmax(dim=-1)  # (steps, 2): bad, good
-        return chances[:, 1].mean().item()
+        tokens = tokens.to(best_device())
+        states = self._model.model(input_ids=tokens, use_cache=False).last_hidden_state
+        logits = self._model.score(states[tokens == self._separator_id])  # (steps, 2): bad, good
+        if not logits.isfinite().all():  # NaN would be sorted anywhere
+            raise ValueError("--prm gives scores that are not numbers. Pass --dtype float32.")
+        return logits.float().softmax(dim=-1)[:, 1].mean().item()
 
 
 def _question_and_steps(messages: list[_Message]) -> list[_Message]:

@@ -18,7 +18,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nanotir.chat.messages import PYTHON, PYTHON_TOOL, checked_arguments
+from nanotir.chat.messages import PYTHON, checked_arguments
 from nanotir.curation.server import (
     EMPTY,
     OVER_CONTEXT,
@@ -92,7 +92,7 @@ class Teacher:
         self._sandbox = sandbox
         self._toolbox = toolbox
         self._cfg = cfg
-        self._tools = [PYTHON_TOOL, *toolbox.schemas] if cfg.tool else []
+        self._tools = [cfg.prompting()["python"], *toolbox.schemas] if cfg.tool else []
         system_prompt = cfg.prompting()["system_prompt"]
         system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._opening = system + _as_sent(examples)
@@ -135,7 +135,7 @@ class Teacher:
         async def work(queue: Iterator[tuple[str, Problem]]) -> None:
             for key, problem in queue:
                 try:
-                    attempt = await self._play(problem.question)
+                    attempt = await self._play(self._cfg.phrase(problem.question, problem.domain))
                 except RequestFailed as error:
                     failed_requests.append(f"{problem.question[:60]!r}: {error}")
                 except ConnectionError as error:

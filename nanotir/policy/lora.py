@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from nanotir.packing import Batch
 from nanotir.policy.model import Policy, load_checked
 from nanotir.ranks import RANKS, best_device
 
@@ -120,13 +119,13 @@ class LoraPolicy(Policy):
         reference._uses_adapter = False
         return reference
 
-    def score(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+    def score(self, *arguments: Any, **options: Any) -> tuple[Tensor, Any]:
         if self._uses_adapter:
-            return super().score(batch, temperature)
+            return super().score(*arguments, **options)
         for layer in self._adapted.values():
             layer.enable_adapters(False)
         try:
-            return super().score(batch, temperature)
+            return super().score(*arguments, **options)
         finally:
             for layer in self._adapted.values():
                 layer.enable_adapters(True)

@@ -95,13 +95,17 @@ class Policy:
         """Change AdamW's betas, and keep its state."""
         self._optimizer.param_groups[0]["betas"] = betas
 
-    def score(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-        """Return each token's log-prob and entropy. Both are (B, T), and 0 where the mask is."""
+    def score(
+        self, batch: Batch, temperature: float = 1.0, with_entropy: bool = False
+    ) -> tuple[Tensor, Any]:
+        """Return each token's log-prob, and its entropy or None: (B, T), 0 where the mask is."""
         model_checks.check_length(batch.mask.shape[1], self._max_tokens)
         with torch.autocast(best_device(), self._dtype, enabled=self._dtype != torch.float32):
-            logprobs, entropy = self._scorer(batch, temperature)
+            logprobs, entropy = self._scorer(batch, temperature, with_entropy)
         zeros = torch.zeros_like(batch.mask, dtype=torch.float32)
-        return zeros.masked_scatter(batch.mask, logprobs), zeros.masked_scatter(batch.mask, entropy)
+        if with_entropy:
+            entropy = zeros.masked_scatter(batch.mask, entropy)
+        return zeros.masked_scatter(batch.mask, logprobs), entropy
 
     def backward(self, loss: Tensor) -> None:
         """Add this loss's gradient to what has built up."""

@@ -23,8 +23,8 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, batch: Batch, temperature: float) -> tuple[Tensor, Tensor]:
-        """Return the log-prob and the entropy of each token in the mask, as flat tensors."""
+    def forward(self, batch: Batch, temperature: float, with_entropy: bool) -> tuple[Tensor, Any]:
+        """Return the log-prob of each token in the mask, and its entropy or None. Both are flat."""
         output = self.model.base_model(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
@@ -48,21 +48,21 @@ class Scorer(nn.Module):
         logprobs = []
         entropies = []
         for chunk in zip(states.split(LOGITS_CHUNK), tokens.split(LOGITS_CHUNK), strict=True):
-            chunk_logprobs, chunk_entropies = read_out(*chunk, temperature)
+            chunk_logprobs, chunk_entropies = read_out(*chunk, temperature, with_entropy)
             logprobs.append(chunk_logprobs)
             entropies.append(chunk_entropies)
-        return torch.cat(logprobs)[target_of_token], torch.cat(entropies)[target_of_token]
+        entropy = torch.cat(entropies)[target_of_token] if with_entropy else None
+        return torch.cat(logprobs)[target_of_token], entropy
 
-    def read_out(self, states: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """Turn hidden states into the log-probs of `tokens`, and the entropy at each."""
-        head = self.model.get_output_embeddings()
-        return token_logprobs(head(states), tokens, temperature)
+    def read_out(self, states: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        """Turn hidden states into logits, and pass those on to `token_logprobs`."""
+        return token_logprobs(self.model.get_output_embeddings()(states), *arguments)
 
 
 def score_packed(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
     """Return the tokens (B, T), and the log-probs that training would give all but the first."""
     batch = make_batch([Row(tokens=row, mask=[1] * len(row)) for row in tokens.tolist()])
-    logprobs, _ = Scorer(model)(batch, temperature=1.0)
+    logprobs, _ = Scorer(model)(batch, temperature=1.0, with_entropy=False)
     return tokens, logprobs.view(len(tokens), -1)
 
 
@@ -87,7 +87,11 @@ def compile_parts(layers: Sequence[nn.Module], scorer: Scorer) -> None:
     Each part is compiled in place, so the weights keep their names and other models stay as they
     are. FSDP and gradient checkpointing wrap whole layers, and so stay outside the compiled code.
     """
+    # Inductor would use this reduction in the norms' backward pass of long rows only. It has given
+    # wrong gradients elsewhere, with no error (pytorch#193061).
+    options: Any = {"triton.mix_order_reduction": False}
     for layer in layers:
         for part in layer.children():  # the layers are alike, so they share the compiled code
-            part.compile(dynamic=True)  # for rows of any length
-    scorer.read_out = torch.compile(scorer.read_out, dynamic=True)  # type: ignore[method-assign]
+            part.compile(dynamic=True, options=options)  # for rows of any length
+    compiled = torch.compile(scorer.read_out, dynamic=True, options=options)
+    scorer.read_out = compiled  # type: ignore[method-assign]

@@ -1,6 +1,10 @@
 """Read a code problem's tests, in one of the forms that `passes_tests` takes."""
 
+import base64
+import json
+import pickletools
 import re
+import zlib
 from typing import Any
 
 from .answers import is_list_of_texts
@@ -9,6 +13,7 @@ from .domains import data_source
 
 _Tests = dict[str, Any]
 
+_MAX_TEST_BYTES = 2**30  # of one problem, unpacked
 _KEY_OF_TESTS = re.compile(r"""["'](inputs?|test_code|functional)["']: ?["'\[]""")
 
 
@@ -29,6 +34,9 @@ def read_tests(row: Row) -> _Tests | None:
             "entry_point": row["entry_point"],
             "import_prefix": row.get("prompt") or "",  # its prompt has the imports
         }
+    elif row.get("private_test_cases"):  # LiveCodeBench
+        cases = _unpacked(row.get("public_test_cases") or []) + _unpacked(row["private_test_cases"])
+        tests = _from_cases(cases, row)
     else:
         stored = _stored_tests(row)
         if stored is None:
@@ -51,6 +59,19 @@ def starter_code(row: Row, question: str, tests: _Tests) -> str:
     if not name or name in question or not row.get("starter_code"):
         return ""
     return f"\nStart from this code:\n{as_text(row['starter_code'])}"
+
+
+def _unpacked(stored: Any) -> Any:
+    """Read LiveCodeBench's tests: JSON, or base64 of zlib of a pickle that holds a JSON string."""
+    if isinstance(cases := parse_if_json(stored), list):
+        return cases
+    try:
+        pickled = zlib.decompressobj().decompress(base64.b64decode(stored), _MAX_TEST_BYTES)
+        # Loading a pickle could run code. Listing its contents cannot.
+        (text,) = (value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str))
+        return json.loads(text)
+    except (ValueError, zlib.error):
+        raise ValueError("its tests are damaged, or over 1 GB. Get the file again.") from None
 
 
 def _stored_tests(row: Row) -> Any:

@@ -12,7 +12,7 @@ GROUND_TRUTH = "reward_model.ground_truth"  # where verl keeps an answer or a pr
 # row has wins. "0" and "1" are the two turns of an ORZ row.
 KNOWN_NAMES = {
     "question": [
-        *"question problem problem_text problem_description".split(),
+        *"question problem problem_text problem_description question_content".split(),
         *"prompt input query text 0.value".split(),  # LeetCodeDataset's prompt is its imports
     ],
     "context": "context body passage table".split(),

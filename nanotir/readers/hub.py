@@ -1,6 +1,7 @@
 """Load one split of a data set from the Hugging Face Hub."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 
@@ -11,18 +12,20 @@ def read_hub(name: str, parts: list[str]) -> Iterable[Any]:
     set may stand in place of a config.
     """
     import datasets  # slow to import, and needed only here
+    from huggingface_hub import snapshot_download
 
     datasets.disable_progress_bars()
     try:
         config = None
         folder = None
-        if parts and parts[0] in datasets.get_dataset_config_names(name):
-            config = parts[0]
-            parts = parts[1:]
-        elif parts and parts[0] not in _split_names(name):
-            folder = parts[0]
-            parts = parts[1:]
-        splits = datasets.load_dataset(name, config, data_dir=folder)
+        place = name
+        if parts and not Path(name).is_dir():  # offline, `datasets` cannot list a Hub set's parts
+            place = snapshot_download(name, repo_type="dataset")
+        if parts and parts[0] in datasets.get_dataset_config_names(place):
+            config, *parts = parts
+        elif parts and parts[0] not in _split_names(place):
+            folder, *parts = parts
+        splits = datasets.load_dataset(place, config, data_dir=folder)
     except Exception as error:  # the Hub client has an error type for each way to fail
         cause = " ".join(str(error).split())[:300]
         raise ValueError(

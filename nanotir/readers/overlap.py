@@ -8,6 +8,12 @@ from collections.abc import Collection
 _SPACES_AND_MATHS_MARKS = re.compile(r"\s|\$|\\[()\[\]]")
 _SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|\n+")
 _SAYS_HOW_TO_ANSWER = re.compile(r"\\boxed|step.by.step|final answer", re.IGNORECASE)
+# Open-AgentRL's instructions, which are too long to be found sentence by sentence.
+_WRAPPER = re.compile(
+    r"\AAnalyze and solve the following \w+ problem step by step[^\n]*\n\n"
+    r"|\nThe tool could be used for more precise.*",
+    re.DOTALL,
+)
 _MOST_ADDED_SENTENCES = 3  # at each end of a question
 
 
@@ -41,7 +47,7 @@ def squeezed(text: str) -> str:
 
 def _sentences(question: str) -> list[str]:
     """Return the squeezed sentences, without any that only says how to answer."""
-    sentences = _SENTENCE_END.split(question.strip())
+    sentences = _SENTENCE_END.split(_WRAPPER.sub("", question).strip())
     asked = [
         one for one in sentences if re.search(r"\d", one) or not _SAYS_HOW_TO_ANSWER.search(one)
     ]

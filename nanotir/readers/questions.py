@@ -8,16 +8,14 @@ from .columns import Row, as_text, get_field, lookup, missing_field_error, parse
 
 CHOICE_LETTERS = "ABCDEFGHIJ"
 
-# What data sets write around a question. The system prompt replaces it.
+# What data sets write around a question, often for another form of answer. Our prompt replaces it.
 _INSTRUCTION_PATTERNS = [
     # A first paragraph that says how to answer.
     r"\ASolve the following math problem step by step\. The last line[^\n]*\n\n",
-    r"\AAnalyze and solve the following \w+ problem step by step[^\n]*\n\n",
     # Everything up to ReTool's heading for the question.
     r"\A.*?\*user question:\*\n",
     # A closing reminder, and everything after it.
     r"\n+Remember to (put your answer on its own line|place the final answer in the last part).*",
-    r"\n+The tool could be used for more precise.*",
     # One sentence, wherever it stands.
     r"(Please reason|Let's think) step by step,? and (put|output) (your|the) final answer \w+ "
     r"(\\boxed\{\}|\"####\")\.?",
@@ -25,7 +23,7 @@ _INSTRUCTION_PATTERNS = [
     r"(?P<kept>\n+)",
 ]
 _INSTRUCTIONS = re.compile("|".join(_INSTRUCTION_PATTERNS), re.DOTALL)
-_INSTRUCTION_WORDS = ("step by step", "Remember", "tool could", "*user")  # each pattern has one
+_INSTRUCTION_WORDS = ("step by step", "Remember", "*user")  # each pattern has one
 
 
 def read_question(row: Row, choices: list[str], unit: str) -> str:

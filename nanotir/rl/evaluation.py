@@ -12,9 +12,11 @@ from nanotir.data import Problem
 from nanotir.graders import final_answer, same_answer
 from nanotir.ranks import share
 from nanotir.recipes import Config
-from nanotir.rl.grading import Group, grade_groups, report_failures
+from nanotir.rl.grading import Grader, Group, Verdict, as_groups, report_failures
 from nanotir.rl.metrics import episode_metrics, episode_record
 from nanotir.rollout import Agent, Episode, rollout
+
+_Watch = Callable[[str, Episode], None]  # sees each episode as it ends, with its question
 
 
 def evaluate(
@@ -22,52 +24,65 @@ def evaluate(
     sets: dict[str, list[Problem]],
     cfg: Config,
     title: str,
-    watch: Callable[[Episode], None] | None = None,  # sees each set's first episode as it grows
+    watch: _Watch | None = None,
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Return the scores over all sets, with each set's under "sets", and every episode's record."""
-    all_groups = []
-    all_votes = []
+    sets = {name: problems[: cfg.eval_limit] for name, problems in sets.items()}
+    # One rollout serves all sets, so that the ranks wait for the longest episodes only once.
+    groups = sample_k_each(
+        agent,
+        [problem for problems in sets.values() for problem in problems],
+        cfg.eval_k,
+        cfg,
+        seed=cfg.seed,
+        temperature=cfg.eval_temperature,
+        top_p=cfg.eval_top_p,
+        progress=title,
+        watch=watch,
+    )
+    report_failures([verdict for group in groups for verdict in group.verdicts], cfg)
+    votes = share(len(groups), lambda part: [_vote(group) for group in groups[part]])
+
     scores_by_set = {}
     records = []
+    start = 0
     for name, problems in sets.items():
-        groups = sample_k_each(
-            agent,
-            problems[: cfg.eval_limit],
-            cfg.eval_k,
-            cfg,
-            seed=cfg.seed,
-            temperature=cfg.eval_temperature,
-            top_p=cfg.eval_top_p,
-            progress=title,
-            watch=watch,
-        )
-        votes = _votes(groups)
-        scores_by_set[name] = _scores(groups, votes)
-        all_groups += groups
-        all_votes += votes
-        for group in groups:
+        part = slice(start, start + len(problems))
+        start = part.stop
+        scores_by_set[name] = _scores(groups[part], votes[part])
+        for group in groups[part]:
             for episode, verdict in group.judged:
                 record = episode_record(agent.chat, group.problem, episode, verdict)
                 records.append({"set": name} | record)
-    return _scores(all_groups, all_votes) | {"sets": scores_by_set}, records
+    return _scores(groups, votes) | {"sets": scores_by_set}, records
 
 
 def sample_k_each(
-    agent: Agent, problems: list[Problem], k: int, cfg: Config, skipped: int = 0, **options: Any
+    agent: Agent,
+    problems: list[Problem],
+    k: int,
+    cfg: Config,
+    skipped: int = 0,  # so many problems come before these: a list's draws ignore how it is cut
+    watch: _Watch | None = None,
+    **options: Any,  # for `rollout`
 ) -> list[Group]:
-    """Sample and grade k episodes of each problem, on all ranks. `options` go to `rollout`.
+    """Sample and grade k episodes of each problem, on all ranks."""
+    asked = [problem for problem in problems for _ in range(k)]
 
-    `skipped` problems come before these, so that a list gets the same draws however it is cut.
-    """
+    def sample_my_part(part: slice) -> list[tuple[Episode, Verdict]]:
+        questions = [cfg.phrase(problem.question, problem.domain) for problem in asked[part]]
 
-    def sample_my_part(part: slice) -> list[Group]:
-        questions = [problem.question for problem in problems[part] for _ in range(k)]
-        episodes = rollout(agent, questions, first_index=(skipped + part.start) * k, **options)
-        return grade_groups(problems[part], episodes, agent.sandbox, cfg)
+        def on_end(place: int, episode: Episode) -> None:
+            grader.add(place, episode)
+            if watch:
+                watch(questions[place], episode)
 
-    groups = share(len(problems), sample_my_part)
-    report_failures([verdict for group in groups for verdict in group.verdicts], cfg)
-    return groups
+        first = skipped * k + part.start
+        with Grader(asked[part], agent.sandbox, cfg) as grader:
+            rollout(agent, questions, first_index=first, stride=part.step, on_end=on_end, **options)
+            return grader.results()
+
+    return as_groups(problems, share(len(asked), sample_my_part))
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
@@ -89,11 +104,6 @@ def _known_spelling(answer: str, known: list[str]) -> str:
         if same_answer(answer, other, finished=True):
             return other
     return answer
-
-
-def _votes(groups: list[Group]) -> list[float]:
-    """Return each problem's maj@k. The ranks share out the comparing."""
-    return share(len(groups), lambda rank_slice: [_vote(group) for group in groups[rank_slice]])
 
 
 def _vote(group: Group) -> float:

@@ -8,7 +8,7 @@ import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -65,34 +65,60 @@ class Group:
         return [verdict.correct for verdict in self.verdicts]
 
 
-def grade_groups(
-    problems: list[Problem], episodes: list[Episode], sandbox: Sandbox, cfg: Config
-) -> list[Group]:
-    """Grade the episodes, which come problem by problem, equally many of each."""
-    if not problems:
-        return []
-    size = len(episodes) // len(problems)
-    asked = [(problems[index // size], episode) for index, episode in enumerate(episodes)]
-    verdicts = judge_all(asked, sandbox, cfg)
+def as_groups(problems: list[Problem], judged: list[tuple[Episode, Verdict]]) -> list[Group]:
+    """Sort episodes into groups. They come problem by problem, equally many of each."""
     groups = []
     for number, problem in enumerate(problems):
-        part = slice(number * size, (number + 1) * size)
-        groups.append(Group(problem, episodes[part], verdicts[part]))
+        size = len(judged) // len(problems)
+        episodes, verdicts = zip(*judged[number * size : (number + 1) * size], strict=True)
+        groups.append(Group(problem, list(episodes), list(verdicts)))
     return groups
+
+
+class Grader:
+    """Grades an episode of each of `problems`: ours at once, while others are still generated."""
+
+    def __init__(self, problems: list[Problem], sandbox: Sandbox, cfg: Config) -> None:
+        self._problems = problems
+        self._sandbox = sandbox
+        self._cfg = cfg
+        self._own = load_reward_function(cfg.reward_function, cfg.reward_timeout)
+        self._threads = ThreadPoolExecutor(own_cores())  # our graders wait for other processes
+        self._episodes: dict[int, Episode] = {}
+        self._verdicts: dict[int, Future[Verdict]] = {}
+
+    def __enter__(self) -> "Grader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def add(self, place: int, episode: Episode) -> None:
+        """Take the finished episode of `problems[place]`."""
+        self._episodes[place] = episode
+        if self._own is None:
+            self._verdicts[place] = self._threads.submit(
+                judge, self._problems[place], episode, self._sandbox, wrong=self._cfg.wrong_reward
+            )
+
+    def results(self) -> list[tuple[Episode, Verdict]]:
+        """Return each problem's episode with its verdict, once all are graded."""
+        places = range(len(self._problems))
+        episodes = [self._episodes[place] for place in places]
+        if self._own is None:
+            verdicts = [self._verdicts[place].result() for place in places]
+        else:
+            asked = list(zip(self._problems, episodes, strict=True))
+            verdicts = _judge_in_turn(asked, self._sandbox, self._own, self._cfg)
+        return list(zip(episodes, verdicts, strict=True))
 
 
 def judge_all(asked: list[tuple[Problem, Episode]], sandbox: Sandbox, cfg: Config) -> list[Verdict]:
     """Return a verdict on each episode, in order."""
-    reward_function = load_reward_function(cfg.reward_function, cfg.reward_timeout)
-    if reward_function:
-        return _judge_in_turn(asked, sandbox, reward_function, cfg)
-
-    def judge_pair(pair: tuple[Problem, Episode]) -> Verdict:
-        problem, episode = pair
-        return judge(problem, episode, sandbox, wrong=cfg.wrong_reward)
-
-    with ThreadPoolExecutor(own_cores()) as threads:  # our graders wait for other processes
-        return list(threads.map(judge_pair, asked))
+    with Grader([problem for problem, _ in asked], sandbox, cfg) as grader:
+        for place, (_, episode) in enumerate(asked):
+            grader.add(place, episode)
+        return [verdict for _, verdict in grader.results()]
 
 
 def _judge_in_turn(

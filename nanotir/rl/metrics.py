@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nanotir.chat import PYTHON, Chat
@@ -27,29 +28,37 @@ _MALFORMED = "malformed-call"  # counted as a tool; no function can have this na
 
 
 class UpdateStats:
-    """Means over an update's tokens, which build up one micro-batch at a time."""
+    """Means over the tokens that an update scores, which build up one micro-batch at a time."""
 
     def __init__(self, total_tokens: int) -> None:
         self._total_tokens = total_tokens
-        self._means: dict[str, float] = defaultdict(float)
+        self._parts: list[dict[str, float]] = []
 
-    def add(
-        self, micro: MicroBatch, logprobs: Tensor, entropy: Tensor, loss_stats: dict[str, float]
-    ) -> None:
-        """Add a micro-batch's share. That of `loss_stats` is divided by the total already."""
-        gaps = (logprobs - micro.column("sampler_logprobs"))[micro.batch.mask].abs()
-        self._means["logprob_gap"] += gaps.sum().item() / max(1, self._total_tokens)
-        self._means["entropy"] += entropy.sum().item() / max(1, self._total_tokens)
-        for name, share in loss_stats.items():
-            self._means[name] += share
+    def add(self, micro: MicroBatch, logprobs: Tensor, loss_stats: dict[str, float]) -> None:
+        """Add a micro-batch's means."""
+        gaps = (logprobs.detach() - micro.column("sampler_logprobs"))[micro.batch.mask].abs()
+        means = {"logprob_gap": gaps.mean(), **loss_stats}
+        numbers = {name: torch.as_tensor(mean).item() for name, mean in means.items()}
+        self._parts.append(numbers | {"tokens": len(gaps)})
 
     def over_all_ranks(self) -> dict[str, float]:
-        """Add up the shares of all ranks."""
-        by_rank = gather(self._means)
-        stats: dict[str, float] = {"tokens": self._total_tokens}
-        for name in self._means:
-            stats[name] = sum(means[name] for means in by_rank)
-        return stats
+        """Join the parts of all ranks."""
+        parts = [part for parts in gather(self._parts) for part in parts]
+        return _token_means(parts) | {"tokens": self._total_tokens}
+
+
+def _token_means(parts: list[dict[str, float]]) -> dict[str, float]:
+    """Average each number over the parts that have it, weighted by their "tokens"."""
+    parts = [part for part in parts if part["tokens"]]
+    means = {}
+    for name in _names_in(parts):
+        having = [part for part in parts if name in part]
+        means[name] = fmean([part[name] for part in having], [part["tokens"] for part in having])
+    return means
+
+
+def _names_in(parts: list[dict[str, float]]) -> list[str]:
+    return list(dict.fromkeys(name for part in parts for name in part))
 
 
 def rollout_metrics(groups: list[Group], reward_terms: RewardTerms, cfg: Config) -> dict[str, Any]:
@@ -63,10 +72,14 @@ def rollout_metrics(groups: list[Group], reward_terms: RewardTerms, cfg: Config)
         has_equal_rewards.append(len(distinct_rewards) == 1)
 
     metrics: dict[str, Any] = {}
-    for name in all_terms[0]:
-        metrics[name] = fmean(terms[name] for terms in all_terms)
+    for name in _names_in(all_terms):  # a term that an episode lacks is 0 there
+        metrics[name] = fmean(terms.get(name, 0) for terms in all_terms)
     metrics["accuracy"] = _accuracy(groups)
     metrics["zero_variance_groups"] = fmean(has_equal_rewards)
+    # The entropy is the expected -log p of a sampled token, so the samples estimate it for free.
+    episodes = [episode for group in groups for episode in group.episodes]
+    model_tokens = sum(sum(episode.mask) for episode in episodes)
+    metrics["entropy"] = -sum(sum(episode.logprobs) for episode in episodes) / model_tokens
     if cfg.tools:  # a tool that falls out of use should show as 0, and not as a gap in its curve
         for entry in (PYTHON, *cfg.tools):
             _, _, name = entry.rpartition(":")
@@ -75,21 +88,14 @@ def rollout_metrics(groups: list[Group], reward_terms: RewardTerms, cfg: Config)
 
 
 def update_metrics(updates: list[dict[str, float]]) -> dict[str, Any]:
-    """Sum up a step's updates, each weighted by its tokens."""
-    names = ["entropy", "clip_fraction", "kl"]
-    if not updates:
-        return dict.fromkeys([*names, "logprob_gap", "grad_norm"]) | {"trained_tokens": 0}
-    if "value_loss" in updates[0]:
-        names.append("value_loss")
-    weights = [update["tokens"] or 1e-9 for update in updates]  # weights must not all be 0
-
-    metrics: dict[str, Any] = {}
-    for name in names:
-        metrics[name] = fmean([update[name] for update in updates], weights)
-    metrics["logprob_gap"] = updates[0]["logprob_gap"]  # later updates see weights that have moved
-    metrics["grad_norm"] = fmean(update["grad_norm"] for update in updates)
-    metrics["trained_tokens"] = round(sum(weights))
-    return metrics
+    """Sum up a step's updates. All that the loss has returned is kept."""
+    metrics: dict[str, Any] = _token_means(updates)
+    metrics.pop("tokens", None)
+    gaps = [update["logprob_gap"] for update in updates if "logprob_gap" in update]
+    metrics["logprob_gap"] = gaps[0] if gaps else None  # later updates see weights that have moved
+    metrics["grad_norm"] = fmean(update["grad_norm"] for update in updates) if updates else None
+    metrics["trained_tokens"] = round(sum(update["tokens"] for update in updates))
+    return {"clip_fraction": None, "kl": None} | metrics
 
 
 def episode_metrics(groups: Sequence[Group]) -> dict[str, Any]:
@@ -115,7 +121,7 @@ def tool_use(episodes: Sequence[Episode]) -> dict[str, Any]:
     turn_lengths = []
     lengths_before_call = []
     for episode in episodes:
-        lengths = _turn_lengths(episode)
+        lengths = [len(turn) for turn in episode.turns()]
         calls += episode.calls
         turn_lengths += lengths
         if episode.calls:
@@ -189,8 +195,3 @@ def step_records(
 
 def _accuracy(groups: Sequence[Group]) -> float:
     return fmean(correct for group in groups for correct in group.correct)
-
-
-def _turn_lengths(episode: Episode) -> list[int]:
-    stretches_of_ones = bytes(episode.mask).split(b"\0")
-    return [len(stretch) for stretch in stretches_of_ones if stretch]

@@ -23,9 +23,8 @@ class _ValueScorer(Scorer):
         model.set_output_embeddings(head)
         super().__init__(model)
 
-    def read_out(self, states: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        values = self.model.get_output_embeddings()(states).float()[:, 0]
-        return values, torch.zeros_like(values)
+    def read_out(self, states: Tensor, *_: Any) -> tuple[Tensor, None]:
+        return self.model.get_output_embeddings()(states).float()[:, 0], None
 
 
 class Critic(Policy):
@@ -100,7 +99,7 @@ def load_models(policy: Policy, start: str, cfg: Config) -> Models:
 def score_rows(model: Policy, rows: Sequence[Row], cfg: Config) -> list[list[float]]:
     """Return each token's log-prob under a policy, or its value under a critic, on every rank."""
     scored_here = {}  # arrays with no padding, since they go to every other rank
-    for micro in micro_batches(rows, cfg.micro_batch_tokens, has_kl=cfg.kl_in_loss > 0):
+    for micro in micro_batches(rows, cfg.micro_batch_tokens):
         scores, _ = model.score(micro.batch, cfg.temperature)
         if micro.batch.mask.any():  # a rank that is left over has only repeated a batch
             for index, padded_scores in zip(micro.indices, scores.cpu().numpy(), strict=True):

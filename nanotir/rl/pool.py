@@ -27,7 +27,8 @@ from tqdm import tqdm
 from nanotir.data import Problem, draw_problems
 from nanotir.ranks import RANK, RANKS, share
 from nanotir.recipes import Config
-from nanotir.rl.grading import Group, Verdict, grade_groups
+from nanotir.rl.evaluation import sample_k_each
+from nanotir.rl.grading import Group, Verdict, judge_all
 from nanotir.rollout import Agent, Episode, Rollout, Sampling, ToolCall, new_episode
 
 
@@ -57,7 +58,8 @@ class Pool:
         self._agent = agent
         self._problems = problems
         self._cfg = cfg
-        self._rollout = Rollout(agent, Sampling(f"{cfg.seed} rl", cfg.temperature, top_p=1.0))
+        self._sampling = Sampling(f"{cfg.seed} rl", cfg.temperature, top_p=1.0)
+        self._rollout = Rollout(agent, self._sampling)
         self.dropped: list[Group] = []  # by the last `take`
         self.max_age = 0  # of the groups that the last `take` returned
         self._started = 0  # how many groups there have been
@@ -99,7 +101,10 @@ class Pool:
             if missing == 0 and not self._must_wait(step):
                 return dropped
             self._top_up(2 * size if cfg.max_age else size + graded, step)
-            self._play(missing, step)
+            if cfg.max_age:
+                self._play(missing, step)
+            else:
+                self._play_all()
             failed = [entry for entry in self._graded() if self._fails_filter(entry)]
             self._remove(failed)
             dropped += failed
@@ -108,10 +113,20 @@ class Pool:
         """Start new problems until the pool holds this many groups."""
         count = max(0, pool_size - len(self._entries))
         for problem in draw_problems(self._problems, self._started, count, self._cfg.seed):
-            start = new_episode(self._agent.chat, problem.question)
+            question = self._cfg.phrase(problem.question, problem.domain)
+            start = new_episode(self._agent.chat, question)
             episodes = [_copy(start) for _ in range(self._cfg.group_size)]
             self._entries.append(_Entry(self._started, problem, step, episodes, verdicts=[]))
             self._started += 1
+
+    def _play_all(self) -> None:
+        """Finish all groups. None carries over, so the ranks can share out the episodes."""
+        new = [entry for entry in self._entries if not entry.is_graded()]
+        problems = [entry.problem for entry in new]
+        cfg, options = self._cfg, asdict(self._sampling)
+        groups = sample_k_each(self._agent, problems, cfg.group_size, cfg, new[0].number, **options)
+        for entry, group in zip(new, groups, strict=True):
+            entry.episodes, entry.verdicts = group.episodes, group.verdicts
 
     def _play(self, missing: int, step: int) -> None:
         """Finish at least `missing` groups, and all that are too old to carry over."""
@@ -120,7 +135,8 @@ class Pool:
         # A group stays on one rank, where its calls may still be running.
         here = [entry for entry in unfinished if entry.number % RANKS == RANK]
         missing_here = math.ceil(missing * len(here) / len(unfinished))
-        played = share(RANKS, lambda _: self._play_here(here, missing_here, step))
+        by_rank = share(RANKS, lambda _: [self._play_here(here, missing_here, step)])
+        played = [entry for entries in by_rank for entry in entries]
         self._entries = sorted(graded + played, key=lambda entry: entry.number)
 
     def _play_here(self, entries: list[_Entry], missing: int, step: int) -> list[_Entry]:
@@ -141,15 +157,13 @@ class Pool:
             while len(self._rollout.running) > goal:
                 self._rollout.step()
         self._rollout.pause()
-        self._grade([entry for entry in entries if entry.has_ended()])
-        return entries
 
-    def _grade(self, entries: list[_Entry]) -> None:
-        problems = [entry.problem for entry in entries]
-        episodes = [episode for entry in entries for episode in entry.episodes]
-        groups = grade_groups(problems, episodes, self._agent.sandbox, self._cfg)
-        for entry, group in zip(entries, groups, strict=True):
-            entry.verdicts = group.verdicts
+        ended = [entry for entry in entries if entry.has_ended()]
+        asked = [(entry.problem, episode) for entry in ended for episode in entry.episodes]
+        verdicts = iter(judge_all(asked, self._agent.sandbox, self._cfg))
+        for entry in ended:
+            entry.verdicts = [next(verdicts) for _ in entry.episodes]
+        return entries
 
     def _graded(self) -> list[_Entry]:
         return [entry for entry in self._entries if entry.is_graded()]

@@ -24,7 +24,7 @@ from nanotir.files import Digest, append_json_line, read_json_lines, write_json_
 from nanotir.ranks import RANK, RANKS, gather
 from nanotir.recipes import Config
 from nanotir.rl.evaluation import sample_k_each
-from nanotir.rl.grading import Group
+from nanotir.rl.grading import Group, report_failures
 from nanotir.rollout import Agent
 from nanotir.user_code import fingerprints
 from nanotir.validation import changed_settings
@@ -37,7 +37,7 @@ _BATCHES_PER_CHUNK = 4  # Each rank samples about this many full batches between
 _SHAPING_SETTINGS = (
     "model dtype seed temperature tool tools call_format system_prompt no_tool_prompt "
     "plain_dialogue reply_start max_response_tokens max_calls budget_notice tool_timeout "
-    "max_tool_output reward_function"
+    "max_tool_output reward_function question_templates tool_text"
 ).split()
 
 
@@ -76,6 +76,7 @@ def sweep(
             temperature=cfg.temperature,
             progress=f"from problem {start} of {len(problems)}",
         )
+        report_failures([verdict for group in groups for verdict in group.verdicts], cfg)
         rows = [row for group in groups for row in to_rows(group)]
         progress.append({"done": start + len(chunk_problems), "rows": rows})
     return [row for chunk in progress.entries for row in chunk["rows"]]

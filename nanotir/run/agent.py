@@ -86,7 +86,8 @@ def episode_tokens(cfg: Config, chat: Chat, problems: Iterable[Problem]) -> int:
     """Return the most tokens that an episode can take, and check that the model can hold them."""
     longest_prompt = cfg.max_prompt_tokens
     for problem in problems:  # evaluation leaves out no prompt for its length
-        longest_prompt = max(longest_prompt, len(chat.prompt(problem.question)))
+        question = cfg.phrase(problem.question, problem.domain)
+        longest_prompt = max(longest_prompt, len(chat.prompt(question)))
     tokens = longest_prompt + cfg.max_response_tokens
     check_model(cfg.model, tokens, packed=False)
     return tokens

@@ -1,6 +1,8 @@
 """What `train.py --dry-run` shows, in place of training."""
 
 import random
+import re
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -16,9 +18,12 @@ from nanotir.recipes import Config
 from nanotir.run.agent import choose_sampler, episode_tokens
 from nanotir.run.memory import Workload, planned_dtype, print_memory_plans, print_verdict
 from nanotir.sampler.vllm_setup import why_not_vllm
+from nanotir.sandbox import Sandbox
 
 _SAMPLE = 200  # the most problems of a set whose answers are checked, or whose prompts are measured
 _GOLDS_SHOWN = 3
+# In a hermes call, the code is a JSON string, so a line may also begin after a quote or a "\n".
+_IMPORT = re.compile(r'(?:^|\\n|": ")\s*(?:import (\w+)|from (\w+)[\w.]* import )', re.MULTILINE)
 
 
 def dry_run(
@@ -35,10 +40,11 @@ def dry_run(
     sampler_here = choose_sampler(cfg)
     gpu_would_use_vllm = cfg.sampler == "auto" and why_not_vllm(cfg.model) is None
 
-    prompt = chat.decode(chat.prompt(problems[0].question))
-    print(f"\nOne prompt:\n\n{prompt}\n")
+    prompts = [chat.prompt(cfg.phrase(one.question, one.domain)) for one in _sample(problems)]
+    print(f"\nOne prompt:\n\n{chat.decode(prompts[0])}\n")
     _check_gold("RL", problems)
     _check_gold("held-out", held_out)
+    _check_imports([chat.decode(example["tokens"]) for example in examples])
 
     example_lengths = [len(example["tokens"]) for example in examples]
     _print_cost(cfg, episodes, example_lengths)
@@ -48,7 +54,7 @@ def dry_run(
         dtype=planned_dtype(cfg.dtype),
         sampler="vllm" if gpu_would_use_vllm else sampler_here,
         longest_prompt=longest_episode - cfg.max_response_tokens,
-        mean_prompt=round(fmean(len(chat.prompt(one.question)) for one in _sample(problems))),
+        mean_prompt=round(fmean(map(len, prompts))),
         example_lengths=example_lengths,
     )
     print_memory_plans(workload, cfg)
@@ -73,6 +79,17 @@ def _check_gold(name: str, problems: list[Problem]) -> None:
     print(f"Gold {name} answers that the grader can read: {readable_count} of {len(sample)}")
     for gold in unreadable[:_GOLDS_SHOWN]:
         print(f"    unreadable: {gold!r:.80}")
+
+
+def _check_imports(trajectories: list[str]) -> None:
+    """Name the packages that SFT would teach the model to import, and that the sandbox lacks."""
+    uses: Counter[str] = Counter()
+    for text in trajectories:
+        uses.update({plain or after_from for plain, after_from in _IMPORT.findall(text)})
+    with Sandbox(timeout=60) as sandbox:
+        for name, count in uses.most_common():
+            if "No module named" in sandbox.run(f"import {name}").stderr:
+                print(f"warning: {count} trajectories import {name}, which is not installed.")
 
 
 def _print_cost(cfg: Config, episodes: dict[str, int], example_lengths: Sequence[int]) -> None:

@@ -17,7 +17,7 @@ import platform
 import shutil
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.metadata import version
@@ -41,6 +41,8 @@ from nanotir.recipes import Config
 from nanotir.run.progress import Progress
 from nanotir.user_code import fingerprints
 from nanotir.validation import changed_settings, flag_name
+
+Track = Callable[[str, int, dict[str, Any]], None]  # the type of `RunLog.track`
 
 _PACKAGES = ("torch", "transformers", "accelerate", "math-verify")
 
@@ -185,13 +187,29 @@ class RunLog:
 
     def write_step(self, metrics: dict[str, Any], cfg: Config) -> None:
         """Save and print the metrics of an RL step."""
-        self._append("metrics.jsonl", metrics, tracker_section="rl")
+        self.track("rl", metrics["step"], metrics)
         if RANK == 0:
+            append_json_line(self.folder / "metrics.jsonl", metrics)
             self.progress.show_step(read_json_lines(self.folder / "metrics.jsonl"), cfg)
 
     def write_step_eval(self, step: int, scores: dict[str, Any]) -> None:
         """Save the held-out scores after an RL step."""
-        self._append("evals.jsonl", {"step": step, **scores}, tracker_section="eval")
+        self.track("eval", step, scores)
+        if RANK == 0:
+            append_json_line(self.folder / "evals.jsonl", {"step": step, **scores})
+
+    def track(self, section: str, step: int, values: dict[str, Any]) -> None:
+        """Send the numbers among `values`, and those of each of their "sets", to the trackers."""
+        numbers = {}
+        for name, value in (values | {"step": step}).items():
+            if isinstance(value, int | float):
+                numbers[f"{section}/{name}"] = value
+        for tracker in self._trackers:
+            if tracker.name == "wandb":  # its own step may never fall, and each stage counts anew
+                tracker.run.define_metric(f"{section}/*", step_metric=f"{section}/step")
+            tracker.log(numbers, step=None if tracker.name == "wandb" else step)
+        for name, scores in values.get("sets", {}).items():
+            self.track(f"{section}-{name.rpartition('/')[2]}", step, scores)
 
     def read_eval(self) -> dict[str, Any]:
         """Return the held-out scores of the stages that are done."""
@@ -257,17 +275,6 @@ class RunLog:
                 if out:
                     raise
             time.sleep(0.2)  # another run has taken this second's name
-
-    def _append(self, name: str, line: dict[str, Any], tracker_section: str) -> None:
-        """Add a line to the file `name`, and send its floats to the trackers."""
-        if RANK == 0:
-            append_json_line(self.folder / name, line)
-        numbers = {}
-        for metric, value in line.items():
-            if isinstance(value, float):
-                numbers[f"{tracker_section}/{metric}"] = value
-        for tracker in self._trackers:
-            tracker.log(numbers, step=line["step"])
 
 
 def all_rows(rows_by_source: dict[str, list[Any]]) -> list[Any]:

@@ -9,7 +9,7 @@ from nanotir.chat import Chat
 from nanotir.console import report_selection
 from nanotir.data import Problem, Trajectory, choose_problems
 from nanotir.files import read_json_lines
-from nanotir.readers.overlap import inner_keys, is_among, question_key
+from nanotir.readers.overlap import inner_keys, is_among, question_key, squeezed
 from nanotir.recipes import Config
 from nanotir.run.folder import RunLog
 from nanotir.sizes import is_sample
@@ -57,9 +57,20 @@ def unseen_sets(sets: _Sets, model: str, seen: set[str]) -> _Sets:
         if len(kept) < len(problems):
             count = f"{len(problems) - len(kept)} of the {len(problems)} problems in {name}"
             print(f"{model} was trained on {count}, so those are not held out.")
+        if sum(map(_has_only_visible_tests, kept)) > len(kept) / 2:
+            name += " (sample tests only, so not the benchmark's score)"
         if kept:
             kept_sets[name] = kept
     return kept_sets
+
+
+def _has_only_visible_tests(problem: Problem) -> bool:
+    """Say whether a program could pass by printing what the question's samples show."""
+    if not problem.tests or not problem.tests.get("inputs"):
+        return False
+    question = squeezed(problem.question)
+    inputs = problem.tests["inputs"]
+    return len(inputs) == 1 or all(squeezed(str(one)) in question for one in inputs)
 
 
 def _hash(key: str) -> str:
@@ -78,7 +89,8 @@ def split_problems(
     """Return the problems that RL trains on, and those that --hold-out takes from them."""
 
     def is_too_long(problem: Problem) -> bool:
-        return len(chat.prompt(problem.question)) > cfg.max_prompt_tokens
+        question = cfg.phrase(problem.question, problem.domain)
+        return len(chat.prompt(question)) > cfg.max_prompt_tokens
 
     chosen, dropped = choose_problems(problems, question_keys(held_out), is_too_long)
     report_selection(f"Problems in {cfg.problems}", len(chosen), dropped)

@@ -29,13 +29,13 @@ from nanotir.run import held_out, saved_model
 from nanotir.run.agent import load_agent, load_chat, load_toolbox, with_prompt_for
 from nanotir.run.checkpoint import read_progress
 from nanotir.run.dry_run import dry_run
-from nanotir.run.folder import RunLog, all_rows
+from nanotir.run.folder import RunLog, Track, all_rows
 from nanotir.run.steps import evaluate_policy
 from nanotir.sandbox import Sandbox
 
 # These two are sft.py's `make_examples` and `sft`.
 _MakeExamples = Callable[[list[Trajectory], Chat, Collection[str], Config], list[Row]]
-_Sft = Callable[[Policy, list[Row], Config, Path], None]
+_Sft = Callable[[Policy, list[Row], Config, Path, Track], None]
 
 
 class Pipeline:
@@ -82,6 +82,7 @@ class Pipeline:
             self.policy, self.agent, self.eval_sets, stage, self.log, cfg
         )
         self.log.write_eval(self.scores)
+        self.log.track(f"scores-{stage}", cfg.steps if stage == "rl" else 0, self.scores[stage])
         if stage != "base" and RANK == 0:
             saved_model.write_model_card(Path(self._model_of(stage)), cfg, self.scores[stage])
 
@@ -275,7 +276,7 @@ def sft_alone(make_examples: _MakeExamples, sft: _Sft, cfg: Config, argv: Sequen
             log.start(cfg)
 
         with _working(log, cfg, argv):
-            sft(policy, examples, cfg, log.folder)
+            sft(policy, examples, cfg, log.folder, log.track)
             saved_model.save_model(policy, log.folder / "sft", chat, cfg, log.trained_on)
         print(f"Saved in {log.folder / 'sft'}")
 

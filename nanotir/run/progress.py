@@ -46,8 +46,8 @@ class Progress:
                 tqdm.write(f"diagnosis: {name}. {finding}")
 
     def show_first_episode(self, chat: Chat, question: str, episode: Episode) -> None:
-        """Print an episode if it has ended, unless we have done so before or are resuming."""
-        if episode.stop is None or self._has_shown_episode:
+        """Print a finished episode, unless we have done so before or are resuming."""
+        if self._has_shown_episode:
             return
         self._has_shown_episode = True
         response = chat.decode(episode.tokens[episode.prompt_length :])

@@ -26,7 +26,8 @@ from nanotir.validation import flag_name
 
 _EPISODE_SETTINGS = (
     "call_format system_prompt max_prompt_tokens max_response_tokens overlong_buffer max_calls "
-    "tool_timeout max_tool_output tool no_tool_prompt plain_dialogue reply_start budget_notice"
+    "tool_timeout max_tool_output tool no_tool_prompt plain_dialogue reply_start budget_notice "
+    "question_templates tool_text"
 ).split()
 
 _CARD = """\
@@ -41,8 +42,8 @@ Its call format is `{call_format}`, and its tools are: {tools}. An episode has u
 
 {prompt}
 
-With transformers, `generate` stops at a call. Run it, append the assistant's message with its
-`tool_calls` and a `tool` message with the output, and generate again.
+{templates}With transformers, `generate` stops at a call. Run it, append the assistant's message
+with its `tool_calls` and a `tool` message with the output, and generate again.
 
 ## Held-out scores
 
@@ -50,6 +51,7 @@ At temperature {cfg.eval_temperature:g} and top-p {cfg.eval_top_p:g}:
 
 {table}
 """
+_TEMPLATES_NOTE = "Put each question into one of the `question_templates` in nanotir.json.\n\n"
 
 
 def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config, trained_on: set[str]) -> None:
@@ -86,6 +88,7 @@ def write_model_card(folder: Path, cfg: Config, scores: dict[str, Any] | None = 
         call_format=prompting["call_format"],
         tools=", ".join(tools) or "none",
         prompt=textwrap.indent(prompting["system_prompt"], "    "),
+        templates=_TEMPLATES_NOTE if cfg.question_templates else "",
         table=textwrap.indent(table, "    "),
     )
     with write_atomically(folder / "README.md") as unfinished:
@@ -106,10 +109,10 @@ def episode_settings(model: str) -> dict[str, Any]:
     saved = _carried(model)
     settings = {name: saved[name] for name in _EPISODE_SETTINGS if name in saved}
     try:
-        get_recipe(**settings)
+        cfg = get_recipe(**settings)  # a setting that is newer than the model had its default
     except ValueError as error:
         raise ValueError(f"the nanotir.json of {model} is damaged: {error}") from None
-    return settings
+    return {name: getattr(cfg, name) for name in _EPISODE_SETTINGS if saved}
 
 
 def config_for_model(model: str, flags: Sequence[str]) -> Config:
@@ -149,7 +152,7 @@ def _carried_tools(model: str) -> tuple[str, ...]:
 def warn_of_other_format(cfg: Config) -> None:
     """Warn if nanotir has trained --model with another prompt or call format than this run's."""
     carried = episode_settings(cfg.model)
-    for name in ("call_format", "system_prompt", "plain_dialogue", "reply_start"):
+    for name in "call_format system_prompt question_templates plain_dialogue reply_start".split():
         if name in carried and carried[name] != getattr(cfg, name):
             print(
                 f"warning: {cfg.model} was trained with {flag_name(name)} {carried[name]!r}, "

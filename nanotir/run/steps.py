@@ -16,6 +16,7 @@ from nanotir.data import Problem
 from nanotir.errors import TrainingError
 from nanotir.packing import Row
 from nanotir.policy import LoraPolicy, Policy
+from nanotir.ranks import take_imbalance
 from nanotir.recipes import Config
 from nanotir.rl.evaluation import evaluate
 from nanotir.rl.grading import Group, report_failures
@@ -24,7 +25,7 @@ from nanotir.rl.models import load_models
 from nanotir.rl.pool import Pool
 from nanotir.rollout import Agent
 from nanotir.run.checkpoint import Checkpoint, read_progress
-from nanotir.run.folder import RunLog, all_rows
+from nanotir.run.folder import RunLog
 from nanotir.run.saved_model import save_model
 
 _Sets = dict[str, list[Problem]]
@@ -92,6 +93,7 @@ class Run:
             self._end_step(self.step)
         for step in trange(self.step, self._cfg.steps + 1, desc="rl", leave=False):
             self._lap()
+            take_imbalance()  # an evaluation's does not count
             yield step
             self._end_step(step)
 
@@ -103,6 +105,7 @@ class Run:
             "step": self.step,
             "rollout_seconds": self._lap(),
             "update_seconds": 0.0,
+            "rank_imbalance": take_imbalance(),
             **rollout_metrics(sampled, self._reward_terms, cfg),
             "trained_groups": len(groups),
             "dropped_groups": len(self.pool.dropped),
@@ -143,6 +146,7 @@ class Run:
         taken = [stats for stats in work["updates"] if math.isfinite(stats["grad_norm"])]
         skipped = {"skipped_updates": len(work["updates"]) - len(taken)}
         metrics = work["metrics"] | update_metrics(taken) | skipped
+        metrics.setdefault("entropy", None)  # earlier releases measured it in the updates
         log.write_step(metrics, cfg)
         if self._sets and _is_due(step, cfg.eval_every):
             scores = evaluate_policy(policy, agent, self._sets, f"step-{step:04d}", log, cfg)
@@ -188,7 +192,7 @@ def evaluate_policy(
 ) -> dict[str, Any]:
     """Score the policy on the held-out sets, and save the episodes under `name`."""
     agent.sampler.load_weights(policy.weights())
-    show = partial(log.progress.show_first_episode, agent.chat, all_rows(sets)[0].question)
+    show = partial(log.progress.show_first_episode, agent.chat)
     scores, episodes = evaluate(agent, sets, cfg, f"evaluate {name}", watch=show)
     agent.sampler.sleep()
     log.write_episodes(f"eval-{name}", episodes)

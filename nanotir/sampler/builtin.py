@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AutoConfig, AutoTokenizer
 
 from nanotir.model_checks import check_layers, check_length, check_scores, load_model, packing_limit
 from nanotir.sampler.prefix_cache import NO_SLOT, Job, PrefixCache, Span, cached_attention
-from nanotir.sampler.protocol import Completion, Finish, Request
+from nanotir.sampler.protocol import Completion, Request
 
 _NEW_TOKENS_PER_STEP = 1024  # past this many prompt tokens, the next request waits a step
 _FEW_ROWS = 256  # up to this many, a CPU multiplies by a weight in tiles
@@ -71,7 +71,7 @@ class TransformersSampler:
         for job, token, logprob in zip(self._running, tokens, logprobs, strict=True):
             job.tokens.append(token)
             job.logprobs.append(logprob)
-            finish = self._why_finished(job)
+            finish = job.request.why_finished(job.tokens[-len(job.logprobs) :], self._tokenizer)
             if finish:
                 finished.append(job.completion(finish))
                 self._recent.append(job)
@@ -167,21 +167,6 @@ class TransformersSampler:
             prefix_cache=self._cache,
         )
         return output.logits[0].index_select(0, index_of_job)
-
-    def _why_finished(self, job: Job) -> Finish | None:
-        """Say why the job's newest token ends it, or return None if it goes on."""
-        request = job.request
-        sampled_count = len(job.logprobs)
-        if job.tokens[-1] in request.stop_ids:
-            return "stop_id"
-        for stop in request.stop_strings:
-            # A token is a byte or more, so this many tokens hold the whole string.
-            tail_length = min(len(stop.encode()) + 1, sampled_count)
-            if stop in self._tokenizer.decode(job.tokens[-tail_length:]):
-                return "stop_string"
-        if sampled_count >= request.max_tokens:
-            return "length"
-        return None
 
 
 class _Draw:

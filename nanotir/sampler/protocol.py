@@ -8,7 +8,7 @@ running batch at once.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -27,6 +27,16 @@ class Request:
     stop_ids: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()
     seed: int = 0
+
+    def why_finished(self, sampled: list[int], tokenizer: Any) -> Finish | None:
+        """Say why the newest of the `sampled` tokens ends this request, or None if it goes on."""
+        if sampled[-1] in self.stop_ids:
+            return "stop_id"
+        for stop in self.stop_strings:
+            # A token is a byte or more, so this many tokens hold the whole string.
+            if stop in tokenizer.decode(sampled[-len(stop.encode()) - 1 :]):
+                return "stop_string"
+        return "length" if len(sampled) >= self.max_tokens else None
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,17 @@ same calls run, but sleep frees no memory. vLLM is optional, so it is imported l
 """
 
 import contextlib
+import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from nanotir.model_checks import without_weights
-from nanotir.sampler.protocol import Completion, Finish, Request
+from nanotir.sampler.protocol import Completion, Request
 from nanotir.sampler.vllm_setup import cpu_options, set_environment
 
 
@@ -64,10 +65,12 @@ class VllmSampler:
         )
         self._engine = self._llm.llm_engine
         self._weight_names = {name for name, _ in without_weights(config).named_parameters()}
+        self._tokenizer = AutoTokenizer.from_pretrained(model)
         self._dtype = dtype
         self._max_tokens = max_tokens
         self._asleep = False
-        self._so_far: dict[int, Completion] = {}  # what each unfinished request has sampled
+        self._requests: dict[int, Request] = {}  # the unfinished ones, by their id
+        self._so_far: dict[int, Completion] = {}  # what each of them has sampled
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Wake up, and copy in the policy's weights. They come unsharded, one tensor at a time."""
@@ -124,14 +127,13 @@ class VllmSampler:
             seed=request.seed,
             stop_token_ids=list(request.stop_ids),
             ignore_eos=True,  # only the request's own stop ids count
-            stop=list(request.stop_strings),
-            detokenize=bool(request.stop_strings),
-            skip_special_tokens=False,  # a stop string may hold one
+            detokenize=False,  # that would double the engine's CPU time; `step` finds stop strings
             logprobs=0,  # return the sampled token's log-prob, and that of 0 others
             output_kind=RequestOutputKind.DELTA,  # each step's new tokens, which `pause` needs
         )
         prompt: Any = {"prompt_token_ids": list(request.tokens)}
         self._engine.add_request(str(request.id), prompt, settings)
+        self._requests[request.id] = request
         # "paused" is a placeholder, until `step` sets the real reason.
         self._so_far[request.id] = Completion(request.id, tokens=[], logprobs=[], finish="paused")
 
@@ -145,19 +147,26 @@ class VllmSampler:
         finished = []
         for output in self._engine.step():
             request_id = int(output.request_id)
-            so_far = self._so_far[request_id]
+            request, so_far = self._requests[request_id], self._so_far[request_id]
             (new,) = output.outputs  # a request has one sample, and this is what the step added
+            finish = None
             for token, logprobs in zip(new.token_ids, new.logprobs, strict=True):
-                so_far.tokens.append(token)
-                so_far.logprobs.append(logprobs[token].logprob)
-            if output.finished:
-                del self._so_far[request_id]
-                finished.append(replace(so_far, finish=_why_finished(new)))
+                if finish is None:
+                    so_far.tokens.append(token)
+                    so_far.logprobs.append(logprobs[token].logprob)
+                    finish = request.why_finished(so_far.tokens, self._tokenizer)
+            if finish:
+                del self._requests[request_id], self._so_far[request_id]
+                self._engine.abort_request([output.request_id])  # vLLM has not seen a stop string
+                finished.append(replace(so_far, finish=finish))
+            elif output.finished:
+                raise RuntimeError(f"vLLM ended a request with {new.finish_reason!r}.")
         return finished
 
     def pause(self) -> list[Completion]:
         """End every unfinished request, and return what each has sampled so far."""
         paused = list(self._so_far.values())
+        self._requests = {}
         self._so_far = {}
         self._engine.abort_request([str(completion.id) for completion in paused])
         return paused
@@ -169,14 +178,5 @@ class VllmSampler:
                 self._llm.wake_up()  # with no tags it wakes what sleeps, and needs no weights
             self._asleep = False
         self._engine.engine_core.shutdown()
-
-
-def _why_finished(sample: Any) -> Finish:
-    """Translate vLLM's reason for ending a request into a `Completion`'s."""
-    if sample.finish_reason == "length":
-        return "length"
-    if sample.finish_reason != "stop":
-        raise RuntimeError(f"vLLM ended a request with {sample.finish_reason!r}.")
-    if isinstance(sample.stop_reason, str):
-        return "stop_string"
-    return "stop_id"
+        del self._llm, self._engine  # only then is all its memory free for a later engine
+        gc.collect()
