@@ -4,7 +4,7 @@ A program that shared a process with its tests could read them, end them early, 
 that equals everything. So it gets its own, and only plain data comes back from it. Any other
 object stays there, and the tests hold a `_Remote` in its place.
 
-    the tests' process  -- (action, operands) ---------------->  the program's process
+    the tests' process  -- (function, arguments, keywords) ---->  the program's process
                         <-- (error, value, changed arguments) --
 
 programs.py sends this file's text into the sandbox, followed by a call of `_run_tests`. So it may
@@ -30,6 +30,7 @@ _FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
 _PR_SET_DUMPABLE = 4
 _RECURSION_LIMIT = 50_000  # as in LiveCodeBench's judge. Pickle, too, recurses along a linked list
+_SCOPE = 0  # the number of the `_Remote` for the program's global variables
 _PLAIN_TYPES = (bool, int, float, complex, str, bytes, list, tuple, set, frozenset, dict)
 _CAN_FAIL = re.compile(r"assert|raise|fail|exit")  # test code with none of these checks nothing
 _STARTS_A_RUNNER = re.compile(r"((sys\.)?exit\()?(unittest|pytest)\.main\(")
@@ -55,8 +56,9 @@ def _run_tests(prefix: str, program: str) -> None:
             if re.match(r"\s*[ \t]\S", program):  # a body, whose `def` line ends the prefix
                 program = prefix + program
             exec(program, scope)
+            _kept[_SCOPE] = scope
             with open(read_requests, "rb") as requests, open(write_replies, "wb") as replies:
-                _answer_requests(scope, requests, replies)
+                _answer_requests(requests, replies)
         finally:
             os._exit(0)
 
@@ -94,7 +96,11 @@ def _run_test_code(
     test_code: str, entry_point: str | None, scope: dict[str, Any], connection: "_Connection"
 ) -> bool:
     """Run the code as a script, then the tests that it defines. Say whether none was left out."""
-    tree = _WithoutRunner().visit(ast.parse(test_code))
+    tree = ast.parse(test_code)
+    for node in ast.walk(tree):  # `_collect_tests` does the work of `unittest.main()` and its kin
+        if isinstance(node, ast.Expr) and _STARTS_A_RUNNER.match(ast.unparse(node)):
+            node.value = ast.copy_location(ast.Constant(None), node)
+
     scope["__name__"] = "__main__"
     sys.modules["__main__"] = sys.modules["solution"]  # unittest looks there for `setUpModule`
     before = dict(scope)
@@ -108,20 +114,11 @@ def _run_test_code(
     defined = {name: value for name, value in scope.items() if value is not before.get(name)}
 
     if entry_point and "def check(" in test_code:
-        defined.pop("check")(connection.ask("eval", entry_point))
+        defined.pop("check")(connection.ask(eval, entry_point, connection.scope))
     tests = _collect_tests(defined, tree)
     for test in tests:
         test()
     return bool(tests) or not exited
-
-
-class _WithoutRunner(ast.NodeTransformer):
-    """Takes out `unittest.main()` and `pytest.main()`, since `_collect_tests` does their work."""
-
-    def visit_Expr(self, statement: ast.Expr) -> ast.stmt:
-        if _STARTS_A_RUNNER.match(ast.unparse(statement)):
-            return ast.copy_location(ast.Pass(), statement)
-        return statement
 
 
 def _collect_tests(defined: dict[str, Any], tree: ast.Module) -> list[Callable[[], None]]:
@@ -218,20 +215,20 @@ class _Connection:
         self._requests = requests
         self._replies = replies
         self._remotes: dict[int, _Remote] = {}
+        self.scope = self.remote(_SCOPE)
         self.has_called = False
 
-    def ask(self, action: str, *operands: Any) -> Any:
-        """Have the program's process do something. Return its result, or raise its error."""
-        _RequestWriter(self._requests).dump((action, operands))
+    def ask(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """Call a function in the program's process. Return its result, or raise its error."""
+        _RequestWriter(self._requests).dump((function, arguments, keywords))
         self._requests.flush()
         try:
             error, value, changed_arguments = _ReplyReader(self._replies, self).load()
         except BaseException:  # the program has ended, or sent nonsense; no test may catch that
             os._exit(1)
 
-        if action == "call":
+        if isinstance(function, _Remote):
             self.has_called = True
-            _, arguments, _ = operands
             for argument, changed in zip(arguments, changed_arguments, strict=True):
                 if type(argument) is list and type(changed) is list:  # as by an in-place sort
                     argument[:] = changed
@@ -251,21 +248,21 @@ class _Remote:
         vars(self).update(_ask=connection.ask, _number=number)  # `__setattr__` would send them
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._ask("call", self, arguments, keywords)
+        return self._ask(self, *arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # or it could pose as an array, say
             raise AttributeError(name)
-        return self._ask("getattr", self, name)
+        return self._ask(getattr, self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._ask("setattr", self, name, value)
+        self._ask(setattr, self, name, value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._ask("list", self))
+        return iter(self._ask(list, self))
 
     def __bool__(self) -> bool:
-        return self._ask("bool", self) is True
+        return self._ask(bool, self) is True
 
 
 class _RequestWriter(pickle.Pickler):
@@ -321,7 +318,7 @@ def _names_for_tests(
     importable = sys.stdlib_module_names - {"this", "antigravity"}  # these two act on import
     modules = (used_before_a_dot & importable) - prefix_names
 
-    program_names = set(connection.ask("eval", "list(globals())"))
+    program_names = set(connection.ask(list, connection.scope))
     offered = (used & program_names) - modules
     wanted = offered - prefix_names - set(dir(builtins))
     if not wanted and not entry_point:  # then the task is to write a function called `sum`, say
@@ -329,7 +326,7 @@ def _names_for_tests(
     if entry_point and entry_point in used:
         wanted.add(entry_point)
 
-    values = {name: connection.ask("eval", name) for name in wanted}
+    values = {name: connection.ask(eval, name, connection.scope) for name in wanted}
     for name in modules:
         values[name] = importlib.import_module(name)
     return values
@@ -337,60 +334,43 @@ def _names_for_tests(
 
 # The program's process.
 
+_kept: dict[int, Any] = {}  # the objects that the tests hold a `_Remote` for, by its number
 
-def _answer_requests(scope: dict[str, Any], requests: Any, replies: IO[bytes]) -> None:
-    """Do what the tests ask, until they close the pipe."""
-    kept: dict[int, Any] = {}  # the objects that the tests hold a `_Remote` for
-    actions: dict[str, Callable[..., Any]] = {
-        "eval": lambda code: eval(code, scope),
-        "call": lambda function, arguments, keywords: function(*arguments, **keywords),
-        "getattr": getattr,
-        "setattr": setattr,
-        "list": list,
-        "bool": bool,
-    }
+
+def _answer_requests(requests: Any, replies: IO[bytes]) -> None:
+    """Make the calls that the tests ask for, until they close the pipe."""
     while requests.peek():
-        action, operands = _RequestReader(requests, kept).load()
+        function, arguments, keywords = _RequestReader(requests).load()
         error = None
         value = None
         try:
-            value = actions[action](*operands)
+            value = function(*arguments, **keywords)
         except Exception as raised:
             error = (_builtin_name(raised), str(raised))
 
         changed_arguments = []
-        if action == "call":
-            _, arguments, _ = operands
-            for argument in arguments:
-                changed_arguments.append(_as_plain(argument) if type(argument) is list else None)
-        _ReplyWriter(replies, kept).dump((error, _as_plain(value), changed_arguments))
+        for argument in arguments:
+            changed_arguments.append(_as_plain(argument) if type(argument) is list else None)
+        _ReplyWriter(replies).dump((error, _as_plain(value), changed_arguments))
         replies.flush()
 
 
 class _RequestReader(pickle.Unpickler):
     """Reads the number of a `_Remote` as the object that it stands for."""
 
-    def __init__(self, requests: IO[bytes], kept: dict[int, Any]) -> None:
-        super().__init__(requests)
-        self._kept = kept
-
     def persistent_load(self, number: int) -> Any:
-        return self._kept[number]
+        return _kept[number]
 
 
 class _ReplyWriter(pickle.Pickler):
     """Writes plain data as it is. It keeps any other object, and writes a number for it."""
-
-    def __init__(self, replies: IO[bytes], kept: dict[int, Any]) -> None:
-        super().__init__(replies)
-        self._kept = kept
 
     def persistent_id(self, value: Any) -> int | None:
         if value is None or type(value) in _PLAIN_TYPES:
             return None
         if value is complex:  # pickle writes a complex number as a call of this class
             return None
-        self._kept[id(value)] = value
+        _kept[id(value)] = value
         return id(value)
 
 
