@@ -25,22 +25,16 @@ _SUPPLIED_MODULES = (
     "functools operator io sys json builtins"
 ).split()
 
-# Test code for `cases`, a list of arguments with the results that are accepted for them.
-# The cases have been through JSON, so `listed` gives the function's result the same form.
+# Test code for `cases`, a list of arguments with their results. These have been through JSON,
+# which has no tuples, and only strings as keys.
 _CHECK_CASES = """
 import math
 
-def listed(value):
-    if isinstance(value, dict):
-        return {str(key): listed(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [listed(item) for item in value]
-    return value
-
 def same(value, expected):
-    if isinstance(value, list) and isinstance(expected, list):
+    if isinstance(value, list | tuple) and isinstance(expected, list):
         return len(value) == len(expected) and all(map(same, value, expected))
     if isinstance(value, dict) and isinstance(expected, dict):
+        value = {str(key): item for key, item in value.items()}
         if value.keys() != expected.keys():
             return False
         return all(same(value[key], expected[key]) for key in expected)
@@ -52,9 +46,11 @@ def same(value, expected):
     return value == expected
 
 def check(candidate):
-    for arguments, accepted in cases:
-        value = listed(candidate(*arguments))
-        assert any(same(value, expected) for expected in accepted)
+    # APPS wraps each result in a list. A real result may look the same, so both are accepted.
+    is_wrapped = all(isinstance(expected, list) and len(expected) == 1 for _, expected in cases)
+    for arguments, expected in cases:
+        value = candidate(*arguments)
+        assert same(value, expected) or (is_wrapped and same(value, expected[0]))
 """
 
 
@@ -174,17 +170,7 @@ def _as_test_code(name: str, cases: list[_Case]) -> dict[str, str]:
     """Turn the arguments and results of the function `name` into tests with "test_code"."""
     if all(isinstance(arguments, str) for arguments, _ in cases):
         cases = [_parse_case(arguments, expected) for arguments, expected in cases]
-
-    # APPS wraps each result in a list. A real result may look the same, so both are accepted.
-    is_wrapped = all(isinstance(expected, list) and len(expected) == 1 for _, expected in cases)
-    accepted_cases = []
-    for arguments, expected in cases:
-        accepted = [expected]
-        if is_wrapped:
-            accepted.append(expected[0])
-        accepted_cases.append((arguments, accepted))
-
-    cases_json = json.dumps(accepted_cases)
+    cases_json = json.dumps(cases)
     return {
         "import_prefix": _supplied_imports(name),
         "test_code": f"import json\ncases = json.loads({cases_json!r})\n{_CHECK_CASES}",
