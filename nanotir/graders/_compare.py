@@ -1,6 +1,6 @@
 """_compare.py: the helper process's program, which reads and compares expressions.
 
-Each line of stdin is a question in JSON: ["describe", answer], or ["compare", given, gold, places,
+Each line of stdin is a question in JSON: ["describe", answer], or ["compare", given, gold,
 tolerance]. Each line of stdout is a reply in JSON, or a string that says why there is none.
 
 LaTeX is read by math-verify's parser, and sympy does the algebra. math-verify's own verdict is not
@@ -119,13 +119,12 @@ def _estimate(value: Any, seed: int = 0) -> tuple[float, float] | None:
 # Comparing.
 
 
-def _compare(given_latex: str, gold_latex: str, places: int, tolerance: float) -> bool:
+def _compare(given_latex: str, gold_latex: str, tolerance: float) -> bool:
     """Say whether two readable answers are equal."""
     given = _parse(given_latex)
     gold = _parse(gold_latex)
-    is_exact = not tolerance and "." not in given_latex + gold_latex
-    near = partial(is_close, places=places, tolerance=tolerance)
-    same = partial(_same_scalar, near=None if is_exact else near)
+    near = partial(is_close, given=given_latex, gold=gold_latex, tolerance=tolerance)
+    same = partial(_same_scalar, near=near)
 
     if _is_scalar(given) and _is_scalar(gold):
         return same(given, gold)
@@ -145,7 +144,7 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, sympy.Expr) and bool(value.is_scalar) and not value.is_Matrix
 
 
-def _same_scalar(given: Any, gold: Any, near: Callable[[Any, Any], bool] | None) -> bool:
+def _same_scalar(given: Any, gold: Any, near: Callable[[Any, Any], bool]) -> bool:
     """Compare numbers to 60 digits or by `near`, and the rest by simplifying their difference."""
     if not (_is_scalar(given) and _is_scalar(gold)):
         return False
@@ -168,7 +167,7 @@ def _same_scalar(given: Any, gold: Any, near: Callable[[Any, Any], bool] | None)
         return True
     if size == 0:
         return bool(_as_constant(given) == 0)
-    return near is not None and near(gap, size)
+    return near(gap, size)
 
 
 def _as_constant(value: Any) -> Any:

@@ -27,9 +27,9 @@ _Helper = subprocess.Popen[str]  # it reads a question on one line, and replies 
 _idle_helpers: dict[int, list[_Helper]] = {}  # by our process id: a fork needs its own
 
 
-def ask_helper(given: str, gold: str, places: int, tolerance: float) -> bool:
+def ask_helper(given: str, gold: str, tolerance: float) -> bool:
     """Say whether two expressions that `can_parse` are equal."""
-    return bool(_ask("compare", given, gold, places, tolerance))
+    return bool(_ask("compare", given, gold, tolerance))
 
 
 def can_parse(latex: str) -> bool:

@@ -19,15 +19,12 @@ _SCIENTIFIC = re.compile(  # 4.7 \times 10^{4}, or the 4.7 alone
     """,
     re.VERBOSE,
 )
-_FRACTIONS = (
-    re.compile(  # -\frac{13}{4} or 3\frac{1}{4}
-        r"""
-        (?P<sign>[-+]?) [ ]? (?P<whole>\d{0,99}) [ ]?
-        \\frac\{ (?P<top>-?\d{1,99}) \}\{ (?P<bottom>-?[1-9]\d{0,99}) \}
-        """,
-        re.VERBOSE,
-    ),
-    re.compile(r"(?P<sign>[-+]?) ?(?P<whole>)(?P<top>\d{1,99}) ?/ ?(?P<bottom>[1-9]\d{0,99})"),
+_FRACTION = re.compile(  # -\frac{13}{4} or 3\frac{1}{4}
+    r"""
+    (?P<sign>[-+]?) [ ]? (?P<whole>\d{0,99}) [ ]?
+    \\frac\{ (?P<top>-?\d{1,99}) \}\{ (?P<bottom>-?[1-9]\d{0,99}) \}
+    """,
+    re.VERBOSE,
 )
 
 
@@ -47,16 +44,15 @@ def read_decimal(text: str) -> Fraction | None:
 
 def read_fraction(text: str) -> Fraction | None:
     r"""Read a fraction of whole numbers: 13/4, \frac{13}{4} or 3\frac{1}{4}."""
-    for pattern in _FRACTIONS:
-        parts = pattern.fullmatch(text)
-        if parts is None:
-            continue
-        share = Fraction(int(parts["top"]), int(parts["bottom"]))
-        if parts["whole"] and share < 0:
-            return None
-        value = int(parts["whole"] or 0) + share
-        return -value if parts["sign"] == "-" else value
-    return None
+    in_latex = re.sub(r"^([-+]? ?)(\d+) ?/ ?(\d+)$", r"\1\\frac{\2}{\3}", text)
+    parts = _FRACTION.fullmatch(in_latex)
+    if parts is None:
+        return None
+    share = Fraction(int(parts["top"]), int(parts["bottom"]))
+    if parts["whole"] and share < 0:
+        return None
+    value = int(parts["whole"] or 0) + share
+    return -value if parts["sign"] == "-" else value
 
 
 def last_place(text: str) -> Fraction | None:
@@ -92,16 +88,18 @@ def rounds_to(value: Fraction, gold: str) -> bool:
     return abs(number) - step / 2 <= abs(value) < abs(number) + step / 2
 
 
-def is_close(gap: Any, size: Any, places: int, tolerance: float) -> bool:
+def is_close(gap: Any, size: Any, given: str, gold: str, tolerance: float) -> bool:
     """Say whether an answer may be off by `gap`, where the gold value's magnitude is `size`.
 
-    Both are Fractions or sympy numbers. `places` is how many decimal places one of the answers
-    was rounded to, if six or more, and otherwise 0.
+    Both are Fractions or sympy numbers. The answers as written say if either may be rounded.
     """
+    if "." not in given + gold and not tolerance:
+        return bool(gap == 0)
     float_noise = min(size / 10**12, Fraction(1, 10**6))
     if gap <= float_noise:
         return True
-    is_rounding = places > 0 and gap < Fraction(1, 10**places)
+    long_decimals = re.findall(r"\.(\d{6,})", f"{given} {gold}")  # 0.666667, but not 0.667
+    is_rounding = any(gap < Fraction(1, 10 ** len(places)) for places in long_decimals)
     if is_rounding and gap <= size / 10**5:  # rounding a tiny number would lose too much
         return True
     return bool(gap <= size * Fraction(tolerance))

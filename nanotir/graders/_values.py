@@ -153,14 +153,11 @@ def _same_bare_value(given: str, gold: str, tolerance: float) -> bool:
     if _rounds_to_gold(given, gold):
         return True
 
-    places = _rounded_places(given, gold)
     given_number = _read_number(given)
     gold_number = _read_number(gold)
     if given_number is None or gold_number is None:
-        return _same_expression(given, gold, places, tolerance)
-    if "." not in given + gold and not tolerance:
-        return given_number == gold_number
-    return is_close(abs(given_number - gold_number), abs(gold_number), places, tolerance)
+        return _same_expression(given, gold, tolerance)
+    return is_close(abs(given_number - gold_number), abs(gold_number), given, gold, tolerance)
 
 
 def _same_in_base(given: str, gold: str) -> bool:
@@ -190,13 +187,7 @@ def _rounds_to_gold(given: str, gold: str) -> bool:
     return value is not None and rounds_to(value, gold)
 
 
-def _rounded_places(given: str, gold: str) -> int:
-    """Return the fewest places of any decimal with six or more: 6 for 0.666667, but 0 for 0.667."""
-    long_decimals = re.findall(r"\.(\d{6,})", f"{given} {gold}")
-    return min((len(digits) for digits in long_decimals), default=0)
-
-
-def _same_expression(given: str, gold: str, places: int, tolerance: float) -> bool:
+def _same_expression(given: str, gold: str, tolerance: float) -> bool:
     """Rule a pair out by its estimates if we can, since those are kept, and else compare it."""
     if not can_parse(gold):
         raise NoVerdict("the gold answer is not LaTeX that we can read")
@@ -208,7 +199,7 @@ def _same_expression(given: str, gold: str, places: int, tolerance: float) -> bo
         margin = 2 * tolerance + 1e-4
         if not cmath.isclose(given_estimate, gold_estimate, rel_tol=margin, abs_tol=1e-100):
             return False
-    return ask_helper(given, gold, places, tolerance)
+    return ask_helper(given, gold, tolerance)
 
 
 def _read_number(text: str) -> Fraction | None:
