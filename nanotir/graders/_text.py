@@ -1,7 +1,7 @@
 """_text.py: compare times of day and words.
 
-Maths would misread these, and take "listen" for a product equal to "silent". Each rule returns
-None for answers that are not of its kind. The answers here have been respelled.
+Maths would misread these, and take "listen" for a product equal to "silent". The answers here
+have been respelled.
 """
 
 import re
@@ -27,10 +27,17 @@ def same_text(given: str, gold: str) -> bool | None:
     gold = _as_plain_text(gold)
     if differ_only_in_spacing(given, gold):
         return True
-    for rule in (_same_time_of_day, _same_words):
-        verdict = rule(given, gold)
-        if verdict is not None:
-            return verdict
+
+    given = _fold(given)
+    gold = _fold(gold)
+    given_time = _TIME_OF_DAY.fullmatch(given)
+    gold_time = _TIME_OF_DAY.fullmatch(gold)
+    if given_time and gold_time:
+        return _same_time_of_day(given_time, gold_time)
+    if re.search("[=,]", given + gold):  # a label or a list, which must be taken apart first
+        return None
+    if _WORDS.fullmatch(given) or _WORDS.fullmatch(gold):
+        return _same_words(given, gold)
     return None
 
 
@@ -54,25 +61,15 @@ def _as_plain_text(text: str) -> str:
     return " ".join(text.split())
 
 
-def _same_time_of_day(given: str, gold: str) -> bool | None:
+def _same_time_of_day(given: re.Match[str], gold: re.Match[str]) -> bool:
     """Compare times of day: 04:30 P.M. is 4:30 pm. Only a gold answer's am or pm must match."""
-    given_time = _TIME_OF_DAY.fullmatch(_fold(given))
-    gold_time = _TIME_OF_DAY.fullmatch(_fold(gold))
-    if not (given_time and gold_time):
-        return None
-    if gold_time["am_pm"] and gold_time["am_pm"] != given_time["am_pm"]:
+    if gold["am_pm"] and gold["am_pm"] != given["am_pm"]:
         return False
-    return given_time["time"] == gold_time["time"]
+    return given["time"] == gold["time"]
 
 
-def _same_words(given: str, gold: str) -> bool | None:
+def _same_words(given: str, gold: str) -> bool:
     """Compare words letter by letter: "East" is "east" but not "seat", and "True" is "yes"."""
-    given = _fold(given)
-    gold = _fold(gold)
-    if not (_WORDS.fullmatch(given) or _WORDS.fullmatch(gold)):
-        return None
-    if re.search("[=,]", given + gold):  # a label or a list, which must be taken apart first
-        return None
     given = _SYNONYMS.get(given, given).replace(" ", "")
     gold = _SYNONYMS.get(gold, gold).replace(" ", "")
     if gold != "no" and not is_word(gold):  # the case of variables counts: MgH is not mgh

@@ -161,17 +161,13 @@ def bare_values(given: str, gold: str) -> list[tuple[str, str]]:
             return [(given, gold)]
         return [(_times(given, str(ratio)), gold)]
 
-    if _is_in(given_unit, "%"):
-        as_share = (_times(given, "1/100"), gold)
-        if re.match(r"0?\.|\\frac", gold):  # the gold answer is a share, and 0.5% is not 0.5
-            return [as_share]
-        return [(given, gold), as_share]
-    if _is_in(gold_unit, "%"):
-        return [(given, gold), (given, _times(gold, "1/100"))]
-    if _is_in(given_unit, "°"):
-        return [(given, gold), (_times(given, r"\pi/180"), gold)]
-    if _is_in(gold_unit, "°"):
-        return [(given, gold), (given, _times(gold, r"\pi/180"))]
+    if _is_in(given_unit, "%") and re.match(r"0?\.|\\frac", gold):
+        return [(_times(given, "1/100"), gold)]  # the gold answer is a share, and 0.5% is not 0.5
+    for base, worth in (("%", "1/100"), ("°", r"\pi/180")):
+        if _is_in(given_unit, base):
+            return [(given, gold), (_times(given, worth), gold)]
+        if _is_in(gold_unit, base):
+            return [(given, gold), (given, _times(gold, worth))]
     return [(given, gold)]
 
 
