@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .columns import KNOWN_NAMES, first_present, lookup
-from .text import MAX_ROW_CHARS, read_text
+from .text import read_text
 
 _WRAPPER_KEYS = ("data", "rows", "examples", "items")
 _NOT_BLANK = re.compile(r"\S")
@@ -54,7 +54,7 @@ def _read_values(text: str, file: Path) -> Iterator[tuple[int, Any]]:
         is_whole_file = line == 1 and next_value is None
         if is_whole_file and isinstance(value, dict):
             value = _unwrap(value)
-        yield line, _within_limit(value, end - start)
+        yield line, value
 
 
 def _read_line_by_line(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
@@ -63,7 +63,7 @@ def _read_line_by_line(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
         if not line.strip():
             continue
         try:
-            value = _within_limit(_DECODER.decode(line), len(line))
+            value = _DECODER.decode(line)
         except json.JSONDecodeError as error:
             value = _not_json(f"{error.msg}: column {error.colno} of {line!a:.40}")
         except RecursionError as error:
@@ -75,13 +75,6 @@ def _not_json(cause: str) -> ValueError:
     return ValueError(
         f"not valid JSON ({cause}). Write one JSON object a line, or one list of objects."
     )
-
-
-def _within_limit(value: Any, length: int) -> Any:
-    """Return a value of this many characters, or an error if that is too long for one row."""
-    if length > MAX_ROW_CHARS and not _is_list_of_rows(value):
-        return ValueError(f"over {MAX_ROW_CHARS} characters. Shorten it.")
-    return value
 
 
 def _parse_integer(digits: str) -> int | ValueError:

@@ -9,10 +9,11 @@ from itertools import islice
 from pathlib import Path
 
 from .columns import KNOWN_NAMES, Row
-from .text import MAX_ROW_CHARS, read_text
+from .text import read_text
 
 _DELIMITERS = ",;\t|"
 _MAX_HEADER_LINE = 20
+_MAX_CELL_CHARS = 2**27
 _FENCE = "```"  # Markdown's, around a table that was copied from a chat or a page
 
 # A cell of a semicolon file whose comma or point can only be a decimal mark.
@@ -47,9 +48,9 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")  # 2,5
 def read_table(file: Path, named_columns: dict[str, str]) -> Iterator[tuple[str, Row | ValueError]]:
     """Yield the place and the content of each row under the header, except for empty rows.
 
-    The content of a row that cannot be read is a ValueError.
+    A row or an answer that cannot be read is a ValueError.
     """
-    csv.field_size_limit(MAX_ROW_CHARS)
+    csv.field_size_limit(_MAX_CELL_CHARS)
     text = read_text(file)
     lines = io.StringIO(text, newline=None)
     header, delimiter, header_line = _find_header(lines, named_columns, file)
@@ -59,8 +60,7 @@ def read_table(file: Path, named_columns: dict[str, str]) -> Iterator[tuple[str,
                 f"{file}, line {header_line}: two columns are called {name!r}. Rename one."
             )
 
-    answer_names = [*KNOWN_NAMES["answer"], named_columns.get("answer")]
-    answer_columns = [name for name in header if name in answer_names]
+    answer_columns = {*KNOWN_NAMES["answer"], named_columns.get("answer")}
     # Semicolons hint at a decimal comma.
     decimal_marks = _decimal_marks(text) if delimiter == ";" else {"."}
 
@@ -70,18 +70,22 @@ def read_table(file: Path, named_columns: dict[str, str]) -> Iterator[tuple[str,
     place = f"line {header_line + 1}"
     try:
         for cells in reader:
-            if is_fenced and _as_names(cells) == [_FENCE]:
+            tidy_cells = _tidy(cells)
+            if is_fenced and tidy_cells == [_FENCE]:
                 if lines.read().strip():
                     print(f"note: {file}, {place}: all after this fence left out", file=sys.stderr)
                 return
-            if not _are_blank(cells[len(header) :]):
+            if any(tidy_cells[len(header) :]):
                 cause = f"more cells than the header has. Quote any that hold {delimiter!r}."
                 yield place, ValueError(cause)
-            elif _as_names(cells) == header:
+            elif tidy_cells == header:
                 print(f"note: {file}, {place}: the header again, left out", file=sys.stderr)
-            elif not _are_blank(cells):
-                row = dict(zip(header, cells, strict=False))
-                yield place, _restore_answers(row, answer_columns, decimal_marks)
+            elif any(tidy_cells):
+                row: Row = dict(zip(header, cells, strict=False))
+                for name in row:
+                    if name in answer_columns:
+                        row[name] = _restore_answer(row[name], decimal_marks)
+                yield place, row
             place = f"line {header_line + reader.line_num + 1}"  # a quoted cell may span lines
     except csv.Error as error:  # after a stray quote, nothing says where the next row starts
         raise ValueError(f"{file}, {place}: {error}. Check the quotes in this row.") from None
@@ -99,7 +103,7 @@ def _find_header(
         splits = {}
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            splits[delimiter] = _as_names(cells)
+            splits[delimiter] = _tidy(cells)
         # The right delimiter brings out the most wanted names.
         delimiter = max(splits, key=lambda option: len(wanted.intersection(splits[option])))
         header = splits[delimiter]
@@ -108,12 +112,8 @@ def _find_header(
     raise ValueError(f"{file}: no header names a question column. Add one, or use --columns.")
 
 
-def _as_names(cells: list[str]) -> list[str]:
+def _tidy(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
-
-
-def _are_blank(cells: list[str]) -> bool:
-    return not any(cell.strip() for cell in cells)
 
 
 def _decimal_marks(text: str) -> set[str]:
@@ -124,28 +124,17 @@ def _decimal_marks(text: str) -> set[str]:
     return {after_zero or other for after_zero, other in _CLEAR_DECIMAL.findall(text)}
 
 
-def _restore_answers(row: Row, columns: list[str], decimal_marks: set[str]) -> Row | ValueError:
-    """Return the row with its answers restored, or the error that says why one cannot be."""
-    try:
-        for name in columns:
-            if name in row:
-                row[name] = _restore_answer(row[name], decimal_marks)
-    except ValueError as error:
-        return error
-    return row
-
-
-def _restore_answer(cell: str, decimal_marks: set[str]) -> str:
+def _restore_answer(cell: str, decimal_marks: set[str]) -> str | ValueError:
     """Return an answer as it was before a spreadsheet changed it, with a decimal point."""
     # People write ="042" or '042 to make a spreadsheet keep a number as text.
     answer = re.sub(r'^="(.*)"$|^\'(?=\d)', r"\1", cell.strip())
     if _MANGLED.fullmatch(answer):
-        raise ValueError(f"a spreadsheet has mangled the answer {answer}. Store answers as text.")
+        return ValueError(f"a spreadsheet has mangled the answer {answer}. Store answers as text.")
     if decimal_marks == {","} and _EUROPEAN_NUMBER.fullmatch(answer):
         ungrouped = re.sub(r"[.\s]", "", answer)
         return ungrouped.replace(",", ".")
     if decimal_marks != {"."} and _THOUSANDS_OR_FRACTION.fullmatch(answer):
-        raise ValueError(f"{answer} may or may not be a fraction. Write it with no comma.")
+        return ValueError(f"{answer} may or may not be a fraction. Write it with no comma.")
     if "," in decimal_marks and _DECIMAL_COMMA.fullmatch(answer):
         return answer.replace(",", ".")
     return answer

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import chardet
 
-MAX_ROW_CHARS = 2**27
-
 _MAX_FILE_BYTES = 2**31
 _CHUNK_BYTES = 2**20
 
@@ -25,7 +23,10 @@ _XLS_START = b"\xd0\xcf\x11\xe0"
 
 def read_text(file: Path) -> str:
     """Return the text of a file in Unicode, or in one of the common Windows code pages."""
-    raw = _read_bytes(file)
+    try:
+        raw = _read_bytes(file)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{file} is not a whole gzip file ({error}). Get it again.") from None
     encoding = chardet.detect(
         raw,
         include_encodings=_UNICODE + _CODE_PAGES,
@@ -43,27 +44,16 @@ def read_text(file: Path) -> str:
 
 def _read_bytes(file: Path) -> bytes:
     """Return the content of a file, unpacked if it is gzipped."""
-    with open(file, "rb") as stream:
-        start = stream.peek(4)
+    with open(file, "rb") as stored:
+        start = stored.peek(4)
         if start.startswith((_ZIP_START, _XLS_START)):
             raise ValueError(f"{file} is a workbook or an archive. Save the rows as CSV.")
-        if not start.startswith(_GZIP_START):
-            return _read_up_to_limit(stream, file)
-        try:
-            return _read_up_to_limit(gzip.GzipFile(fileobj=stream), file)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise ValueError(f"{file} is not a whole gzip file ({error}). Get it again.") from None
+        stream = gzip.GzipFile(fileobj=stored) if start.startswith(_GZIP_START) else stored
 
-
-def _read_up_to_limit(stream: io.BufferedIOBase, file: Path) -> bytes:
-    """Read a stream in chunks, since a small gzip file can unpack to more than memory holds."""
-    chunks: list[bytes] = []
-    size = 0
-    while True:
-        chunk = stream.read(_CHUNK_BYTES)
-        if not chunk:
-            return b"".join(chunks)
-        size += len(chunk)
-        if size > _MAX_FILE_BYTES:
-            raise ValueError(f"{file} is over 2 GB. Split it into a folder, or use parquet.")
-        chunks.append(chunk)
+        # Read in chunks, since a small gzip file can unpack to more than memory holds.
+        content = io.BytesIO()
+        while chunk := stream.read(_CHUNK_BYTES):
+            content.write(chunk)
+            if content.tell() > _MAX_FILE_BYTES:
+                raise ValueError(f"{file} is over 2 GB. Split it into a folder, or use parquet.")
+        return content.getvalue()
