@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -14,7 +13,7 @@ from .columns import GROUND_TRUTH, Row, as_text, get_field, lookup, parse_if_jso
 _NO_VALUE = re.compile(r"#?n/a|nan|#[a-z/0]+[!?]", re.IGNORECASE)
 _UNIT_IN_BRACKETS = re.compile(r"(?<=\d) \([A-Za-z][A-Za-z ]+\)$")  # ASDiv: "9 (apples)"
 _THOUSANDS_SPACE = re.compile(r"(?<=\d)[\xa0\u202f](?=\d{3})")  # the two no-break spaces
-_NUMBER = re.compile(r"(?P<sign>[+-]?)(?P<whole>\d+)(?:\.(?P<fraction>\d*))?")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d*)?")
 
 # How a worked solution brings in its result: "A: 12", "Final answer: 12" or "So the answer is 12."
 _ANSWER_MARK = re.compile(r"\nA:|(?i:\banswer is\b:?|\banswer\**:|<answer>)")
@@ -84,8 +83,6 @@ def _list_as_text(values: list[Any]) -> str:
 def _final_answer(answer: Any, question: Any) -> str | None:
     """Return a string or a number as text. Of a worked solution, return only the result."""
     text = _answer_text(answer)
-    if _NO_VALUE.fullmatch(text):  # with spaces around it
-        raise ValueError(f"the answer must be a string or a number, not {text!r}.")
     return boxed_answer(text, question) or _stated_answer(text) or text or None
 
 
@@ -116,10 +113,10 @@ def _answer_text(answer: Any) -> str:
     """Write a string or a number as text, and refuse anything else."""
     if isinstance(answer, float) and math.isfinite(answer):
         answer = format(Decimal(repr(answer)), "f")  # 1e-05 -> 0.00001
-    if not isinstance(answer, str | int) or _NO_VALUE.fullmatch(str(answer)):
-        raise ValueError(f"the answer must be a string or a number, not {answer!r:.60}.")
     text = as_text(str(answer))
     text = text.split("####")[-1].strip()  # GSM8K: a worked solution, then "#### 72"
+    if not isinstance(answer, str | int) or _NO_VALUE.fullmatch(text):
+        raise ValueError(f"the answer must be a string or a number, not {answer!r:.60}.")
     text = _UNIT_IN_BRACKETS.sub("", text)
     return _plain_number(text) or text
 
@@ -128,13 +125,7 @@ def _plain_number(text: str) -> str | None:
     """Write a number with no plus sign and no spare zeros. Return None for any other text."""
     text = _THOUSANDS_SPACE.sub("", text)
     text = text.replace("\N{MINUS SIGN}", "-")
-    number = _NUMBER.fullmatch(text)
-    if number is None:
+    if not _NUMBER.fullmatch(text):
         return None
-    sign = number["sign"].removeprefix("+")
-    # NFKC turns full-width digits into ordinary ones.
-    whole = unicodedata.normalize("NFKC", number["whole"]).lstrip("0") or "0"
-    fraction = unicodedata.normalize("NFKC", number["fraction"] or "").rstrip("0")
-    if fraction:
-        return f"{sign}{whole}.{fraction}"
-    return f"{sign}{whole}"
+    number = format(Decimal(text), "f")  # Decimal is exact, and reads the digits of any script
+    return number.rstrip("0").rstrip(".") if "." in number else number

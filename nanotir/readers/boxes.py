@@ -22,7 +22,7 @@ class _Box:
     r"""One \boxed{}, with the text that stands between it and the box before."""
 
     before: str
-    content: str | None  # None if the box never closes
+    content: str  # empty if the box never closes
 
 
 def boxed_answer(solution: str, question: Any) -> str | None:
@@ -32,11 +32,11 @@ def boxed_answer(solution: str, question: Any) -> str | None:
     boxes hold steps on the way, unless the question asks for a list.
     """
     boxes = _find_boxes(solution)
-    if not boxes:
+    if not boxes or not boxes[-1].content:
         return None
     last = boxes[-1].content
     distinct = list(dict.fromkeys(box.content.strip() for box in boxes if box.content))
-    if not last or _last_lists_the_rest(distinct):
+    if _last_lists_the_rest(distinct):
         return last
 
     listed = _listed_together(boxes)
@@ -51,7 +51,7 @@ def boxed_answer(solution: str, question: Any) -> str | None:
         return _join(listed)
 
     # "4 or 9" names two answers, and "0.5 or 1/2" names one twice.
-    values = {_value(box.content or "") for box in listed}
+    values = {_value(box.content) for box in listed}
     if None in values:
         raise _unclear_boxes(distinct)
     return last if len(values) == 1 else _join(listed)
@@ -62,18 +62,14 @@ def _find_boxes(text: str) -> list[_Box]:
     before, *pieces = text.split("\\boxed{")
     boxes = []
     for piece in pieces:
-        end = _closing_brace(piece)
-        if end is None:
-            boxes.append(_Box(before, None))
-            before = piece
-        else:
-            boxes.append(_Box(before, piece[:end]))
-            before = piece[end + 1 :]
+        content, after = _split_at_closing_brace(piece)
+        boxes.append(_Box(before, content))
+        before = after
     return boxes
 
 
-def _closing_brace(text: str) -> int | None:
-    """Return the index of the brace that closes one opened just before the text, or None."""
+def _split_at_closing_brace(text: str) -> tuple[str, str]:
+    """Return what stands inside a brace that opened just before the text, and what follows it."""
     depth = 1
     for token in re.finditer(r"\\.|[{}]", text):  # an escaped brace is one token, and not counted
         if token[0] == "{":
@@ -81,8 +77,8 @@ def _closing_brace(text: str) -> int | None:
         elif token[0] == "}":
             depth -= 1
         if depth == 0:
-            return token.start()
-    return None
+            return text[: token.start()], text[token.end() :]
+    return "", text
 
 
 def _last_lists_the_rest(contents: list[str]) -> bool:
@@ -109,7 +105,7 @@ def _words(latex: str) -> str:
 
 def _join(boxes: list[_Box]) -> str:
     """Write boxes as a list, or as a tuple if they are the values of different variables."""
-    text = ", ".join((box.content or "").strip() for box in boxes)
+    text = ", ".join(box.content.strip() for box in boxes)
     labels = [re.search(f"{_NAME}$", _words(box.before)) for box in boxes]
     names = {label["name"] for label in labels if label}
     if len(names) > 1:  # x = 3 and y = 8, where the order matters

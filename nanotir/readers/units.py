@@ -1,7 +1,6 @@
 """Read the unit that a problem's answer is in."""
 
 import json
-import math
 import re
 
 from .answers import is_list_of_texts
@@ -26,10 +25,9 @@ _POWER_OF_TEN = re.compile(
 def read_unit(row: Row) -> str:
     """Return the row's unit, or "" if it has none."""
     unit = get_field(row, "unit")
-    if isinstance(unit, float) and math.isnan(unit):  # pandas' empty cell
+    if str(unit).strip() in _NO_UNIT:  # such as pandas' empty cell, the float nan
         return ""
-    unit = as_text(unit).strip()
-    return "" if unit in _NO_UNIT else unit
+    return as_text(unit).strip()
 
 
 def move_power_of_ten(answer: str, unit: str) -> tuple[str, str]:
