@@ -1,8 +1,8 @@
 """The known ways for a run to go wrong, read from its metrics.
 
-Each check compares the last few steps with a limit, or with the run's start. It returns the
-evidence and the flags to try, or None. The limits are rules of thumb, far enough out that the
-noise of a small batch does not reach them.
+Each check compares the last few steps with a limit, or with the run's start. A finding gives the
+evidence and the flags to try. The limits are rules of thumb, far enough out that the noise of a
+small batch does not reach them.
 """
 
 import math
@@ -11,30 +11,18 @@ from typing import Any
 
 _Steps = list[dict[str, Any]]  # the lines of metrics.jsonl
 _Settings = dict[str, Any]  # config.json
+_Findings = dict[str, str]  # the text of each finding, by its name
 
 _WINDOW = 4  # steps that a mean is taken over
 _SOLVED = 0.85  # above this accuracy, low entropy and a flat reward are what success looks like
 
 
-def diagnose(steps: _Steps, settings: _Settings) -> dict[str, str]:
-    """Return what is wrong at the last of these steps: the text of each finding, by its name."""
-    if len(steps) < _WINDOW:
-        return {}
-    checks = {
-        "entropy collapse": _entropy_collapse,
-        "entropy runaway": _entropy_runaway,
-        "tool avoidance": _tool_avoidance,
-        "failing tool": _failing_tool,
-        "stagnant reward": _stagnant_reward,
-        "groups without signal": _groups_without_signal,
-        "much truncation": _much_truncation,
-        "sampler gap": _sampler_gap,
-    }
-    findings = {}
-    for name, check in checks.items():
-        finding = check(steps, settings)
-        if finding is not None:
-            findings[name] = finding
+def diagnose(steps: _Steps, settings: _Settings) -> _Findings:
+    """Return what is wrong at the last of these steps."""
+    findings: _Findings = {}
+    if len(steps) >= _WINDOW:
+        for check in (_check_entropy, _check_tools, _check_rewards, _check_sampling):
+            findings |= check(steps, settings)
     return findings
 
 
@@ -56,49 +44,43 @@ def _now(steps: _Steps, metric: str) -> float:
     return _mean(steps[-_WINDOW:], metric)
 
 
-def _entropy_collapse(steps: _Steps, settings: _Settings) -> str | None:
+def _check_entropy(steps: _Steps, settings: _Settings) -> _Findings:
+    findings = {}
     first = _at_first(steps, "entropy")
     now = _now(steps, "entropy")
     accuracy = _now(steps, "accuracy")
     if now < first / 5 and accuracy < _SOLVED:
-        return (
+        findings["entropy collapse"] = (
             f"Entropy fell from {first:.2f} to {now:.2f} at {accuracy:.0%} accuracy: the model has "
             f"stopped exploring. Try an --lr below {settings['lr']}, a --clip-high above "
             f"{settings['clip_high']}, or more varied --problems."
         )
-    return None
 
-
-def _entropy_runaway(steps: _Steps, settings: _Settings) -> str | None:
     # One step can wreck a model, so the start is only the first step that trained.
     trained_steps = [step for step in steps if step["entropy"] is not None]
     first = _mean(trained_steps[:1], "entropy")
-    now = _now(steps, "entropy")
     if now > 1.5 * first + 0.3:
-        return (
+        findings["entropy runaway"] = (
             f"Entropy rose from {first:.2f} to {now:.2f}: the model is drifting towards noise. Try "
             f"an --lr below {settings['lr']}, a --clip-high below {settings['clip_high']}, or "
             "--kl-coef 0.01."
         )
-    return None
+    return findings
 
 
-def _tool_avoidance(steps: _Steps, settings: _Settings) -> str | None:
-    if not settings["tool"] or settings["max_calls"] == 0:
-        return None
+def _check_tools(steps: _Steps, settings: _Settings) -> _Findings:
+    findings = {}
+    may_call = settings["tool"] and settings["max_calls"] != 0
     first = _at_first(steps, "code_ratio")
     now = _now(steps, "code_ratio")
     calls_are_rare = now < 0.02 or now < first / 2
-    if calls_are_rare and _now(steps, "accuracy") < _SOLVED:
-        return (
+    if may_call and calls_are_rare and _now(steps, "accuracy") < _SOLVED:
+        findings["tool avoidance"] = (
             f"{now:.0%} of the episodes make a call, and {first:.0%} did at first. Try SFT on real "
             f"--trajectories with more --sft-max-steps, or a --tool-bonus above "
             f"{settings['tool_bonus']}."
         )
-    return None
 
-
-def _failing_tool(steps: _Steps, settings: _Settings) -> str | None:
     # A tool's exception goes to the model and not to the user, so a broken one would go unseen.
     failing = []
     for metric in steps[-1]:
@@ -107,55 +89,52 @@ def _failing_tool(steps: _Steps, settings: _Settings) -> str | None:
         if kind == "tool_success" and successes == [0] * _WINDOW and name != "malformed-call":
             failing.append(name)
     if failing:
-        return (
+        findings["failing tool"] = (
             f"For {_WINDOW} steps, every call of {' and '.join(failing)} has failed. Read the "
             "errors in the report's episodes. Fix the tool, show its use in --trajectories, "
             f"or try a --tool-timeout above {settings['tool_timeout']}."
         )
-    return None
+    return findings
 
 
-def _stagnant_reward(steps: _Steps, settings: _Settings) -> str | None:
-    if len(steps) < 5 * _WINDOW or _now(steps, "accuracy") > _SOLVED:
-        return None
-    rewards = [step["reward"] for step in steps]
-    half = len(steps) // 2
-    early, late = rewards[:half], rewards[-half:]
-    gain = fmean(late) - fmean(early)
-    standard_error = ((variance(early) + variance(late)) / half) ** 0.5
-    if gain <= standard_error:
-        return (
-            f"The reward was {fmean(early):+.2f} in the first {half} steps and {fmean(late):+.2f} "
-            f"in the last {half}: no gain beyond the noise. Try an --lr above {settings['lr']} "
-            "(below, if it fell), or --filter-k 8."
-        )
-    return None
-
-
-def _groups_without_signal(steps: _Steps, settings: _Settings) -> str | None:
-    all_equal = _now(steps, "zero_variance_groups")
+def _check_rewards(steps: _Steps, settings: _Settings) -> _Findings:
+    findings = {}
     accuracy = _now(steps, "accuracy")
+    if len(steps) >= 5 * _WINDOW and accuracy <= _SOLVED:
+        rewards = [step["reward"] for step in steps]
+        half = len(steps) // 2
+        early, late = rewards[:half], rewards[-half:]
+        gain = fmean(late) - fmean(early)
+        standard_error = ((variance(early) + variance(late)) / half) ** 0.5
+        if gain <= standard_error:
+            findings["stagnant reward"] = (
+                f"The reward was {fmean(early):+.2f} in the first {half} steps and "
+                f"{fmean(late):+.2f} in the last {half}: no gain beyond the noise. Try an --lr "
+                f"above {settings['lr']} (below, if it fell), or --filter-k 8."
+            )
+
+    all_equal = _now(steps, "zero_variance_groups")
     if all_equal > 0.85:
         difficulty = "easier" if accuracy < 0.5 else "harder"
-        return (
+        findings["groups without signal"] = (
             f"In {all_equal:.0%} of the groups all rewards are equal, so they teach nothing. "
             f"Accuracy is {accuracy:.0%}. Try {difficulty} --problems, --filter-k 8, or a "
             f"--group-size above {settings['group_size']}."
         )
-    return None
+    return findings
 
 
-def _much_truncation(steps: _Steps, settings: _Settings) -> str | None:
+def _check_sampling(steps: _Steps, settings: _Settings) -> _Findings:
+    findings = {}
     truncated = _now(steps, "truncated")
     if truncated > 0.4:
         remedy = f"--max-response-tokens above {settings['max_response_tokens']}"
         if not settings["overlong_buffer"]:
             remedy += ", or an --overlong-buffer above 0"
-        return f"{truncated:.0%} of the episodes run out of tokens. Try {remedy}."
-    return None
+        findings["much truncation"] = (
+            f"{truncated:.0%} of the episodes run out of tokens. Try {remedy}."
+        )
 
-
-def _sampler_gap(steps: _Steps, settings: _Settings) -> str | None:
     if settings["max_age"]:
         limit = 0.15  # episodes that carry over lag behind the weights by design
         remedy = f"Try a --max-age below {settings['max_age']}, or an --lr below {settings['lr']}."
@@ -168,8 +147,8 @@ def _sampler_gap(steps: _Steps, settings: _Settings) -> str | None:
     first = _mean(steps[:1], "logprob_gap")
     now = _now(steps, "logprob_gap")
     if now > limit:
-        return (
+        findings["sampler gap"] = (
             f"The sampler's and the trainer's log-probs differ by {now:.3f} a token, and did by "
             f"{first:.3f} in step 1. {remedy}"
         )
-    return None
+    return findings
