@@ -8,6 +8,7 @@ the steps; here a rule finds the arithmetic. The outputs are real.
 """
 
 import argparse
+import math
 import re
 from typing import Any
 
@@ -99,11 +100,9 @@ def _to_python(expression: str) -> str:
 def _agrees(printed: str, stated: float) -> bool:
     """Say whether Python printed the stated number, up to floating-point error."""
     try:
-        computed = float(printed)
+        return math.isclose(float(printed), stated, abs_tol=1e-9)
     except ValueError:
         return False
-    tolerance = 1e-9 * max(1, abs(stated))
-    return abs(computed - stated) <= tolerance
 
 
 def _without_marks(text: str) -> str:
