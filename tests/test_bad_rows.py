@@ -59,21 +59,23 @@ def test_more_than_two_rows_and_five_percent_stop_the_load(tmp_path, n_good, n_b
             load_problems(file, skip_bad_rows=True)
 
 
-def test_a_huge_integer_spoils_only_its_row_of_a_list_or_its_tests(tmp_path, capsys):
+def test_a_huge_integer_in_its_tests_spoils_only_that_row_of_a_list(tmp_path, capsys):
     truth = '{"inputs": [[' + HUGE + ']], "outputs": [1]}'
     in_tests = {"question": "Q", "reward_model": {"ground_truth": truth}}
-    text = json.dumps([*GOOD, in_tests, {"question": "Q", "answer": "HUGE"}])
-    (tmp_path / "p.json").write_text(text.replace('"HUGE"', HUGE))
+    (tmp_path / "p.json").write_text(json.dumps([*GOOD, in_tests]))
     assert load_problems(tmp_path / "p.json", skip_bad_rows=True) == EXPECTED
-    assert "2 bad rows of 5" in capsys.readouterr().err
+    assert "1 bad row of 4" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "name, text",
     [
         ("p.json", '[\n{"question": "Q", "answer": 1}\n{"question": "R", "answer": 2}\n]'),
+        ("p.json", '[{"question": "Q", "answer": 1}, {"question": "R", "answer": ' + HUGE + "}]"),
+        ("p.json", "\n".join(json.dumps(row, indent=2) for row in GOOD)),
         ("p.csv", 'question,answer\nQ,1\n"R,2\nS,3\nT,4\n'),
     ],
+    ids=lambda value: value[:50],
 )
 def test_damage_that_hides_where_rows_end_is_never_skipped(tmp_path, name, text):
     (tmp_path / name).write_text(text)

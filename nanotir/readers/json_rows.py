@@ -1,6 +1,6 @@
 """Read the rows of a JSON Lines or JSON file.
 
-Both are a series of JSON values, and each value is a row or a list of rows.
+A file holds one JSON value, or one on each line. Each value is a row or a list of rows.
 """
 
 import json
@@ -13,7 +13,6 @@ from .columns import KNOWN_NAMES, first_present, lookup
 from .text import read_text
 
 _WRAPPER_KEYS = ("data", "rows", "examples", "items")
-_NOT_BLANK = re.compile(r"\S")
 # How a file begins whose rows are all in one value: with a list, or with an object over many lines.
 _ONE_DOCUMENT = re.compile(r'\s*+(\[(?!\{"from")|\{\s*\n)')
 
@@ -32,41 +31,28 @@ def read_json(file: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _read_values(text: str, file: Path) -> Iterator[tuple[int, Any]]:
-    """Yield each JSON value of a text, after the number of the line that it starts on."""
-    line = 1
-    previous_start = 0
-    is_first = True
-    next_value = _NOT_BLANK.search(text)
-    while next_value:
-        start = next_value.start()
-        line += text.count("\n", previous_start, start)
-        previous_start = start
-        try:
-            value, end = _DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            if is_first and _ONE_DOCUMENT.match(text):  # nothing says where its next row starts
-                raise ValueError(f"{file}, line {line}: {_not_json(str(error))}") from None
-            yield from _read_line_by_line(text[start:], line)
-            return
-        next_value = _NOT_BLANK.search(text, end)
-        is_first = False
-
-        is_whole_file = line == 1 and next_value is None
-        if is_whole_file and isinstance(value, dict):
-            value = _unwrap(value)
-        yield line, value
+    """Yield the text's one value, or else that of each line, after its line number."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        has_more_values = str(error).startswith("Extra data")
+        if _ONE_DOCUMENT.match(text) and not has_more_values:  # nothing says where a row starts
+            raise ValueError(f"{file}, line 1: {_not_json(str(error))}") from None
+        yield from _read_line_by_line(text)
+    else:
+        yield 1, _unwrap(document) if isinstance(document, dict) else document
 
 
-def _read_line_by_line(text: str, first_line: int) -> Iterator[tuple[int, Any]]:
+def _read_line_by_line(text: str) -> Iterator[tuple[int, Any]]:
     """Yield the value on each line, so that a broken line cannot take the next one with it."""
-    for number, line in enumerate(text.split("\n"), first_line):
+    for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         try:
-            value = _DECODER.decode(line)
+            value = json.loads(line)
         except json.JSONDecodeError as error:
             value = _not_json(f"{error.msg}: column {error.colno} of {line!a:.40}")
-        except RecursionError as error:
+        except (ValueError, RecursionError) as error:  # an integer too long, or nesting too deep
             value = _not_json(str(error))
         yield number, value
 
@@ -75,17 +61,6 @@ def _not_json(cause: str) -> ValueError:
     return ValueError(
         f"not valid JSON ({cause}). Write one JSON object a line, or one list of objects."
     )
-
-
-def _parse_integer(digits: str) -> int | ValueError:
-    """Return an integer. One too long for Python becomes an error, which spoils only its row."""
-    try:
-        return int(digits)
-    except ValueError:
-        return ValueError(f"an integer has {len(digits)} digits. Write it as a string.")
-
-
-_DECODER = json.JSONDecoder(parse_int=_parse_integer)
 
 
 def _unwrap(value: dict[str, Any]) -> Any:
