@@ -56,7 +56,7 @@ def sft(
             if track:  # for --trackers
                 track("sft", step + 1, {"loss": losses[-1]})
             checkpoint.step = step + 1
-            if checkpoint.step % cfg.save_every == 0 and checkpoint.step < steps:
+            if cfg.save_every and checkpoint.step % cfg.save_every == 0 and checkpoint.step < steps:
                 checkpoint.save()
 
     policy.reset_optimizer()  # RL must not inherit this stage's momentum

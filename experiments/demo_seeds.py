@@ -12,10 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-from launch import ROOT, percent_with_interval
+from launch import ROOT, print_by_kind, print_table
 
-from nanotir.files import read_json_lines
+from nanotir.rl.compare import accuracy_by_problem, difference, percent_with_interval
 
 
 def run(script: str, out: Path, last_file: str, *flags: object) -> Path:
@@ -28,8 +27,8 @@ def run(script: str, out: Path, last_file: str, *flags: object) -> Path:
     return out / last_file
 
 
-def right_by_problem(folder: Path, seed: int, with_control: bool) -> dict[str, np.ndarray]:
-    """Return each stage's score on each problem, and the later stages' gains over SFT."""
+def episode_files(folder: Path, seed: int, with_control: bool) -> dict[str, Path]:
+    """Return the file of each stage's held-out episodes."""
     demo = folder / f"seed-{seed}"
     control = folder / f"control-{seed}"
     run("train.py", demo, "episodes/eval-rl.jsonl", "--seed", seed, "--base-eval-limit", "None")
@@ -41,38 +40,16 @@ def right_by_problem(folder: Path, seed: int, with_control: bool) -> dict[str, n
         files["control"] = run(
             "evaluate.py", control / "eval", "episodes/eval.jsonl", "--seed", seed, "--model", model
         )
-
-    right = {}
-    for stage, file in files.items():
-        right[stage] = np.array([float(episode["correct"]) for episode in read_json_lines(file)])
-    for stage in ("rl", "control"):
-        if stage in right:
-            right[f"{stage} - sft"] = right[stage] - right["sft"]
-    return right
+    return files
 
 
-def print_by_seed(runs: list[dict[str, np.ndarray]], seeds: list[int]) -> None:
-    titles = [f"seed {seed}" for seed in seeds]
-    print("| |", " | ".join([*titles, "mean"]), "|")
-    print("|---" * (len(runs) + 2) + "|")
-    stages = max(runs, key=len)  # a seed with a control has the most
-    for stage in stages:
-        cells = [percent_with_interval(right[stage]) if stage in right else "" for right in runs]
-        mean = ""
-        if all(stage in right for right in runs):
-            mean = percent_with_interval(np.mean([right[stage] for right in runs], axis=0))
-        print(f"| {stage} |", " | ".join([*cells, mean]), "|")
-
-
-def print_by_kind(runs: list[dict[str, np.ndarray]]) -> None:
-    problems = read_json_lines(ROOT / "samples/test.jsonl")
-    kinds = np.array([problem["kind"] for problem in problems])
-    print("\n| Kind | Episodes | Right after SFT | Right after RL |\n|---|---|---|---|")
-    for kind in dict.fromkeys(kinds):  # each kind once, in the file's order
-        is_of_kind = kinds == kind
-        sft = np.array([right["sft"][is_of_kind] for right in runs])
-        rl = np.array([right["rl"][is_of_kind] for right in runs])
-        print(f"| {kind} | {rl.size} | {sft.sum():.0f} | {rl.sum():.0f} |")
+def column(runs: list[dict[str, Path]]) -> dict[str, str]:
+    """Return the scores of the stages that all these runs have, and the gains over SFT."""
+    stages = [stage for stage in runs[0] if all(stage in files for files in runs)]
+    right = {stage: accuracy_by_problem(files[stage] for files in runs) for stage in stages}
+    for stage in stages[2:]:
+        right[f"{stage} - sft"] = difference(right[stage], right["sft"])
+    return {name: percent_with_interval(scores) for name, scores in right.items()}
 
 
 def main() -> None:
@@ -81,9 +58,12 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--control-seeds", type=int, nargs="*", default=[0])
     args = parser.parse_args()
-    runs = [right_by_problem(args.out, seed, seed in args.control_seeds) for seed in args.seeds]
-    print_by_seed(runs, args.seeds)
-    print_by_kind(runs)
+    runs = [episode_files(args.out, seed, seed in args.control_seeds) for seed in args.seeds]
+    columns = [*(column([files]) for files in runs), column(runs)]
+    rows = {name: [cells.get(name, "") for cells in columns] for name in max(columns, key=len)}
+    print_table([*(f"seed {seed}" for seed in args.seeds), "mean"], rows)
+    sft, rl = (accuracy_by_problem(files[stage] for files in runs) for stage in ("sft", "rl"))
+    print_by_kind(ROOT / "samples/test.jsonl", sft, rl)
 
 
 if __name__ == "__main__":

@@ -22,10 +22,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from launch import ROOT, curves, draw, launch, print_table, read_rows
+from launch import ROOT, draw, late_means, launch, print_table, read_rows
 from matplotlib.figure import Figure
 
 from nanotir.files import write_json_lines
+from nanotir.rl.compare import mean_and_range
 
 SAMPLES = ROOT / "samples"
 ARITHMETIC = SAMPLES / "arithmetic_train.jsonl"
@@ -204,18 +205,8 @@ def results(folders: list[Path], metrics: list[str]) -> dict[str, list[float]]:
     table["held out, before"] = [100 * read_scores(start)["avg"]]
     table["held out, after"] = [100 * score["avg"] for score in scores]
     for metric in metrics:
-        values = curves(folders, metric)  # (seeds, steps)
-        last_quarter = values[:, 3 * values.shape[1] // 4 :]
-        table[TITLES[metric]] = np.nanmean(last_quarter, axis=1).tolist()
+        table[TITLES[metric]] = late_means(folders, metric)
     return table
-
-
-def cell(values: list[float]) -> str:
-    """Write the mean over the seeds, with their range if there are several."""
-    mean = f"{np.mean(values):.3g}"
-    if len(values) > 1:
-        return f"{mean} ({min(values):.3g} to {max(values):.3g})"
-    return mean
 
 
 def draw_scores(table: dict[str, dict[str, list[float]]], file: Path) -> None:
@@ -256,7 +247,7 @@ def main() -> None:
         draw_scores(table, picture)
 
     first_row = next(iter(table.values()))
-    cells = {name: [cell(by_seed) for by_seed in row.values()] for name, row in table.items()}
+    cells = {name: list(map(mean_and_range, row.values())) for name, row in table.items()}
     print_table(list(first_row), cells)
     print(f"\nThe picture is in {picture}")
 

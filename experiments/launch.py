@@ -4,17 +4,16 @@ import math
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from nanotir.files import read_json_lines  # noqa: E402
-from nanotir.reporting.page import curve_value  # noqa: E402
-from nanotir.rl.evaluation import interval  # noqa: E402
+from nanotir.rl import compare  # noqa: E402
 
 
 def launch(script: str, size: str, *flags: object) -> None:
@@ -34,12 +33,6 @@ def read_rows(file: Path) -> list[dict[str, Any]]:
     return read_json_lines(file)
 
 
-def percent_with_interval(scores: np.ndarray) -> str:
-    """Write the mean of a score for each problem, in percent, with its 95% interval."""
-    low, high = interval(scores.tolist())
-    return f"{100 * scores.mean():.1f} ({100 * low:.1f} to {100 * high:.1f})"
-
-
 def print_table(titles: list[str], rows: dict[str, list[str]]) -> None:
     """Print a Markdown table whose first column names the rows."""
     print(f"\n| | {' | '.join(titles)} |")
@@ -48,13 +41,36 @@ def print_table(titles: list[str], rows: dict[str, list[str]]) -> None:
         print(f"| {name} | {' | '.join(cells)} |")
 
 
-def curves(folders: list[Path], metric: str) -> np.ndarray:
-    """Return a metric at each step of each run, in the shape (runs, steps)."""
-    values = []
-    for folder in folders:
-        steps = read_rows(folder / "metrics.jsonl")
-        values.append([curve_value(step, metric) for step in steps])
-    return np.array(values)
+def late_means(folders: list[Path], metric: str) -> list[float]:
+    """Return each run's mean of a metric over the last quarter of the steps."""
+    values = compare.curves([read_rows(folder / "metrics.jsonl") for folder in folders], metric)
+    return values[:, 3 * values.shape[1] // 4 :].mean(axis=1).filled(math.nan).tolist()
+
+
+def print_by_kind(problems: Path, before: compare.Scores, after: compare.Scores) -> None:
+    """Print the accuracy after SFT and after RL, for each "kind" of problem in a file."""
+    kind_of = {row["question"]: row["kind"] for row in read_rows(problems)}
+    rows = {}
+    for kind in dict.fromkeys(kind_of.values()):
+        chosen = [problem for problem in after if kind_of[problem[0]] == kind]
+        if chosen:
+            means = [fmean(scores[problem] for problem in chosen) for scores in (before, after)]
+            rows[kind] = [str(len(chosen)), *(f"{mean:.0%}" for mean in means)]
+    print_table(["Problems", "After SFT", "After RL"], rows)
+
+
+def print_stages(run: Path) -> dict[str, compare.Scores]:
+    """Print a run's held-out accuracy at each stage, with the gain. Return it by problem."""
+    right: dict[str, compare.Scores] = {}
+    rows = {}
+    before = None
+    for stage in ("base", "sft", "rl"):
+        right[stage] = scores = compare.accuracy_by_problem([run / f"episodes/eval-{stage}.jsonl"])
+        gain = compare.percent_with_interval(compare.difference(scores, before)) if before else ""
+        rows[stage] = [compare.percent_with_interval(scores), gain]
+        before = scores
+    print_table(["Accuracy (%)", "Gain, paired by problem"], rows)
+    return right
 
 
 def draw(arms: dict[str, list[Path]], titles: dict[str, str], file: Path) -> None:
@@ -65,11 +81,8 @@ def draw(arms: dict[str, list[Path]], titles: dict[str, str], file: Path) -> Non
     for number, (metric, title) in enumerate(titles.items(), 1):
         axes = figure.add_subplot(rows, columns, number, title=title, xlabel="step")
         for name, folders in arms.items():
-            values = curves(folders, metric)
-            steps = range(1, values.shape[1] + 1)
-            axes.plot(steps, values.mean(0), ".-", label=name)
-            axes.fill_between(steps, values.min(0), values.max(0), alpha=0.15)
-        axes.locator_params("x", integer=True)
+            runs = [read_rows(folder / "metrics.jsonl") for folder in folders]
+            compare.draw(axes, runs, metric, label=name)
     if len(arms) > 1:
         figure.axes[0].legend(fontsize="small")
     figure.savefig(file, dpi=90)

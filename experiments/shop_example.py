@@ -7,15 +7,11 @@ run is resumed, and a finished one reused. Prints two Markdown tables: by stage,
 """
 
 import argparse
-from collections import defaultdict
-from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
-from launch import ROOT, launch, percent_with_interval, read_rows
+from launch import ROOT, launch, print_by_kind, print_stages
 
 SAMPLES = ROOT / "samples"
-STAGES = ("base", "sft", "rl")
 FLAGS = [
     *("--tools", f"{SAMPLES}/shop.py:price", f"{SAMPLES}/shop.py:stock"),
     *("--call-format", "hermes"),
@@ -36,25 +32,8 @@ def main() -> None:
     problems = SAMPLES / f"shop_{args.split}.jsonl"
     launch("train.py", "demo", *FLAGS, "--eval-problems", problems, "--out", args.out, *other_flags)
 
-    kind_of = {problem["question"]: problem["kind"] for problem in read_rows(problems)}
-    right = {}  # for each stage, each problem's share of right episodes
-    for stage in STAGES:
-        verdicts = defaultdict(list)
-        for episode in read_rows(args.out / "episodes" / f"eval-{stage}.jsonl"):
-            verdicts[episode["question"]].append(episode["correct"])
-        right[stage] = np.mean(list(verdicts.values()), axis=1)
-    kinds = np.array([kind_of[question] for question in verdicts])
-
-    print("\n| Stage | Accuracy (%) | Gain, paired by problem |\n|---|---|---|")
-    print(f"| base | {percent_with_interval(right['base'])} | |")
-    for before, stage in pairwise(STAGES):
-        score, gain = right[stage], right[stage] - right[before]
-        print(f"| {stage} | {percent_with_interval(score)} | {percent_with_interval(gain)} |")
-
-    print("\n| Kind | Problems | Right after SFT | Right after RL |\n|---|---|---|---|")
-    for kind in dict.fromkeys(kinds):  # each kind once, in the file's order
-        sft, rl = right["sft"][kinds == kind], right["rl"][kinds == kind]
-        print(f"| {kind} | {rl.size} | {sft.sum():g} | {rl.sum():g} |")
+    right = print_stages(args.out)
+    print_by_kind(problems, right["sft"], right["rl"])
 
 
 if __name__ == "__main__":

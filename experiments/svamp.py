@@ -20,15 +20,22 @@ import shutil
 import sys
 import time
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
-from launch import ROOT, curves, draw, launch, percent_with_interval, print_table, read_rows
-from scipy import stats
+from launch import ROOT, draw, late_means, launch, print_table, read_rows
 
 from nanotir.data import load_problems
 from nanotir.files import write_json_lines
+from nanotir.rl.compare import (
+    Scores,
+    accuracy_by_problem,
+    difference,
+    mean_and_range,
+    percent_with_interval,
+)
 
 TEACHER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 STUDENT = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -147,8 +154,11 @@ class Study:
             self.run("train.py", *flags, *RL, *EPISODE, *more, *self.flags, out=folder)
         return folder / "model"
 
-    def right(self, model: Path, temperature: int = 1, seed: int = 0) -> np.ndarray:
-        """Return 1 or 0 for each held-out problem, from one try at it."""
+    def right(self, model: Path, temperature: int = 1) -> Scores:
+        return accuracy_by_problem([self.episodes(model, temperature)])
+
+    def episodes(self, model: Path, temperature: int = 1, seed: int = 0) -> Path:
+        """Return the file with one episode of each held-out problem, and sample it if need be."""
         name = "dev" if self.args.dev else "test"
         folder = model.parent / f"{name}-temperature-{temperature}"
         scores = folder / "eval.json"
@@ -157,8 +167,7 @@ class Study:
             flags = ["--model", model, "--problems", self.held_out(), *EPISODE, "--seed", seed]
             flags += ["--eval-temperature", temperature, *self.flags]
             self.run("evaluate.py", *flags, out=folder)
-        episodes = read_rows(folder / "episodes" / "eval.jsonl")
-        return np.array([float(episode["correct"]) for episode in episodes])
+        return folder / "episodes" / "eval.jsonl"
 
 
 def tool_flag(tool: bool) -> str:
@@ -180,16 +189,19 @@ def train_student(study: Study, tool: bool) -> tuple[Path, Path]:
 def recipe(study: Study, tool: bool) -> None:
     start, trained = train_student(study, tool)
     seen = [row["question"] for row in read_rows(study.train())]
-    is_new = has_new_story([problem.question for problem in load_problems(study.held_out())], seen)
-    parts = {f"all {len(is_new)}": np.ones_like(is_new), f"{is_new.sum()} new stories": is_new}
+    questions = [problem.question for problem in load_problems(study.held_out())]
+    new = set(compress(questions, has_new_story(questions, seen)))
+    parts = {f"all {len(questions)}": set(questions), f"{len(new)} new stories": new}
 
     rows = {}
     for title, temperature in TEMPERATURES.items():
         before, after = study.right(start, temperature), study.right(trained, temperature)
         for name, part in parts.items():
-            scores = (before[part], after[part], (after - before)[part])
-            if part.any():
-                rows[f"{title}, {name}"] = [percent_with_interval(one) for one in scores]
+            cells = []
+            for scores in (before, after, difference(after, before)):
+                chosen = {problem: scores[problem] for problem in scores if problem[0] in part}
+                cells.append(percent_with_interval(chosen) if chosen else "")
+            rows[f"{title}, {name}"] = cells
     print_table(["SFT", "RL", "RL - SFT"], rows)
 
 
@@ -199,7 +211,7 @@ def tool_against_none(study: Study) -> None:
     for stage, models in zip(("SFT", "RL"), stages, strict=True):
         for title, temperature in TEMPERATURES.items():
             with_tool, without = (study.right(model, temperature) for model in models)
-            scores = (with_tool, without, with_tool - without)
+            scores = (with_tool, without, difference(with_tool, without))
             rows[f"{stage}, {title}"] = [percent_with_interval(one) for one in scores]
     print_table(["tool", "no tool", "tool - no tool"], rows)
 
@@ -239,46 +251,25 @@ def clip(study: Study) -> None:
     print_scores(study, arms)
 
     runs = {high: [model.parent for model in models] for high, models in arms.items()}
-    print_late_entropy(runs, study.args.seeds)
+    entropies = {high: [mean_and_range(late_means(runs[high], "entropy"))] for high in runs}
+    print_table(["late entropy"], entropies)
     titles = {"accuracy": "accuracy", "entropy": "entropy", "clip_fraction": "clip fraction"}
     draw(runs, titles, study.folder("clip.png"))
     print(f"\nThe picture is in {study.folder('clip.png')}")
 
 
-def with_difference(arms: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Return the two arms, and the first minus the second."""
-    first, second = arms
-    return arms | {f"{first} - {second}": arms[first] - arms[second]}
-
-
 def print_scores(study: Study, arms: dict[str, list[Path]]) -> None:
-    """Print the accuracy for each seed, and the mean with its interval over problems."""
-    seeds = study.args.seeds
-    right = {}  # (seeds, problems) for each arm
+    """Print each of two arms' accuracy, over seeds and over problems, and their difference."""
+    rows = {}
+    right = []
     for name, models in arms.items():
-        pairs = zip(models, seeds, strict=True)
-        right[name] = np.array([study.right(model, seed=seed) for model, seed in pairs])
-    rows = {}
-    for name, scores in with_difference(right).items():
-        by_seed = [f"{100 * mean:.1f}" for mean in scores.mean(axis=1)]
-        rows[name] = [*by_seed, percent_with_interval(scores.mean(axis=0))]
-    print_table([*(f"seed {seed}" for seed in seeds), "accuracy"], rows)
-
-
-def print_late_entropy(runs: dict[str, list[Path]], seeds: list[int]) -> None:
-    """Print the entropy of the last quarter of the steps, with Student's interval over seeds."""
-    late = {}  # (seeds,) for each arm
-    for name, folders in runs.items():
-        entropies = curves(folders, "entropy")  # (seeds, steps)
-        late[name] = np.nanmean(entropies[:, 3 * entropies.shape[1] // 4 :], axis=1)
-    rows = {}
-    for name, values in with_difference(late).items():
-        mean = f"{values.mean():.3f}"
-        if len(values) > 1:
-            low, high = stats.ttest_1samp(values, 0).confidence_interval()
-            mean += f" ({low:.3f} to {high:.3f})"
-        rows[name] = [*(f"{value:.3f}" for value in values), mean]
-    print_table([*(f"seed {seed}" for seed in seeds), "late entropy"], rows)
+        pairs = zip(models, study.args.seeds, strict=True)
+        files = [study.episodes(model, seed=seed) for model, seed in pairs]
+        by_seed = [100 * fmean(accuracy_by_problem([file]).values()) for file in files]
+        right.append(accuracy_by_problem(files))
+        rows[name] = [mean_and_range(by_seed), percent_with_interval(right[-1])]
+    rows[" - ".join(arms)] = ["", percent_with_interval(difference(*right))]
+    print_table(["range over seeds", "interval over problems"], rows)
 
 
 def check_same_study(study: Study) -> None:

@@ -4,16 +4,15 @@
     cfg = get_recipe("grpo-tcr", size="demo", steps=4)         # the same, from Python
 
 tyro turns each field of `Config` into a flag, and the docstring under it into that flag's help. To
-add a setting, add a field.
+add a setting, add a field. For one with bounds, write `setting(default, at_least=0)`.
 """
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from nanotir.chat.messages import PYTHON_TEXT, python_tool
-from nanotir.sizes import SAMPLES, SIZES, Size, is_sample, own_run_limits, scaled_down
+from nanotir.sizes import EXERCISE, SAMPLES, SIZES, Size, is_sample, own_run_limits, scaled_down
 from nanotir.user_code import tool_name
-from nanotir.validation import check_settings, checked_value
+from nanotir.validation import check_settings, checked_value, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,22 +23,22 @@ class Config:
     label: `Config(recipe="demyagent-4b")` still holds the demo's settings.
     """
 
-    recipe: str = "demo"
-    """The settings to start from: demo, smoke, grpo-tcr, demyagent-4b, grpo-t, grpo-scr,
-    zerotir-reinforce, zerotir-ppo or zerorl."""
-    size: Size | None = None
+    recipe: str = setting("demo", may_change=True)
+    """The settings to start from: demo, smoke, exercise, grpo-tcr, demyagent-4b, grpo-t,
+    grpo-scr, zerotir-reinforce, zerotir-ppo or zerorl."""
+    size: Size | None = setting(None, may_change=True)
     """Keep the recipe's algorithm, but take a smaller model, with its data, budgets and learning
     rates: for one GPU of 16 GB, for a laptop, or for a minute's test."""
-    out: str | None = None
+    out: str | None = setting(None, may_change=True)
     """The run folder. By default, a new one under runs/. An unfinished run in it is resumed."""
-    seed: int = 0
+    seed: int = setting(0, at_least=0)
     """Sets the order of the data and every sampled token."""
     deterministic: bool = False
     """Make episodes wait for each other at each turn. Slower; with the transformers sampler, a
     run on a CPU then repeats bit for bit."""
-    dry_run: bool = False
+    dry_run: bool = setting(False, may_change=True)
     """Check the data and settings, show a prompt, the cost and the memory plan; train nothing."""
-    card_gb: float | None = None
+    card_gb: float | None = setting(None, above=0, may_change=True)
     """--dry-run says whether the run fits on a GPU of this many GB. By default, on this one."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,7 +58,7 @@ class Config:
     set. It is on if you give --problems and no --eval-problems, except in the papers' recipes."""
     columns: tuple[str, ...] = ()
     """For files in an unknown layout, as in: --columns question=Task answer=Result."""
-    filter_k: int | None = None
+    filter_k: int | None = setting(None, at_least=2)
     """Before RL, sample each problem this many times, and drop those always or never solved."""
 
     tool: bool = True
@@ -76,153 +75,153 @@ class Config:
     question_templates: tuple[str, ...] = ()
     """DOMAIN=TEXT ...: instructions around each question, for which TEXT has {question}. That of
     math serves any other domain too. A question that asks for a \\boxed{} stays as it is."""
-    tool_text: tuple[str, str] = PYTHON_TEXT
-    """How the hermes format describes Python to the model: the tool, and then its argument."""
+    tool_text: tuple[str, str] | None = None
+    """Other words in which the hermes format describes Python: the tool, then its argument."""
     plain_dialogue: bool = False
     """Prompt in plain text, as suits a base model. One with no chat template always gets that."""
     reply_start: str = ""
     """Written for the model at the start of its reply, as in <think>."""
-    max_prompt_tokens: int = 512
+    max_prompt_tokens: int = setting(512, above=0)
     """RL leaves out problems with longer prompts."""
-    max_response_tokens: int = 144
+    max_response_tokens: int = setting(144, above=0)
     """An episode's length budget, tool output included. With your own model or data, the demo's
     becomes 1024."""
-    max_calls: int = 3
+    max_calls: int = setting(3, at_least=0)
     """An episode's call budget (N_max)."""
     budget_notice: str = ""
     """Tells the model that its calls are spent; it then finishes with nothing more run. Without a
     notice, one call too many ends the episode."""
-    tool_timeout: float = 5.0
+    tool_timeout: float = setting(5.0, above=0)
     """Seconds that one call may run."""
-    max_tool_output: int = 256
+    max_tool_output: int = setting(256, above=0)
     """Bytes of stdout, and of stderr, that the model sees of one call."""
-    sampler: Literal["auto", "vllm", "transformers"] = "auto"
+    sampler: Literal["auto", "vllm", "transformers"] = setting("auto", may_change=True)
     """What generates; auto is vLLM on a GPU where it is installed, and else transformers."""
-    sampler_batch: int = 96
+    sampler_batch: int = setting(96, above=0, may_change=True)
     """Episodes that generate at the same time, on each rank."""
-    sampler_memory: float = 0.6
+    sampler_memory: float = setting(0.6, above=0, below=1, may_change=True)
     """The share of each GPU that vLLM takes while it samples."""
 
-    sft_epochs: int = 1
+    sft_epochs: int = setting(1, above=0)
     """Passes over the trajectories."""
-    sft_max_steps: int | None = 16
+    sft_max_steps: int | None = setting(16, above=0)
     """Stop SFT after this many updates. Heavy SFT leaves RL nothing to explore. With your own
     --trajectories, there is by default no limit."""
-    sft_batch: int = 8
+    sft_batch: int = setting(8, above=0)
     """Trajectories per SFT update."""
-    sft_lr: float = 1e-4
+    sft_lr: float = setting(1e-4, above=0)
     """Peak SFT learning rate: 10% warm-up, then cosine decay."""
-    sft_max_tokens: int = 2048
+    sft_max_tokens: int = setting(2048, above=0)
     """SFT leaves out longer trajectories."""
 
-    steps: int = 16
+    steps: int = setting(16, at_least=0)
     """RL steps. Each is one rollout and --updates-per-step updates."""
-    problems_per_step: int = 6
+    problems_per_step: int = setting(6, above=0)
     """Groups in a rollout (P)."""
-    group_size: int = 8
+    group_size: int = setting(8, at_least=2)
     """Episodes per problem (G)."""
-    updates_per_step: int = 2
+    updates_per_step: int = setting(2, above=0)
     """Minibatches in a step, each for one update. The clip acts from the second on."""
-    group_accuracy: tuple[float, float] | None = None
+    group_accuracy: tuple[float, float] | None = setting(None, at_least=0, at_most=1)
     """LOW HIGH: train only on groups whose accuracy is in this range, and sample others for the
     rest."""
-    max_refills: int = 3
+    max_refills: int = setting(3, at_least=0, may_change=True)
     """With --group-accuracy, a step samples about this many more batches at most."""
-    max_empty_steps: int = 5
+    max_empty_steps: int = setting(5, above=0, may_change=True)
     """End the run when this many steps in a row have no group to train on."""
-    max_age: int = 0
+    max_age: int = setting(0, at_least=0)
     """Above 0, a step does not wait for slow episodes: they carry over, for up to this many
     steps."""
-    temperature: float = 1.0
+    temperature: float = setting(1.0, above=0)
     """Sampling temperature in RL."""
     advantage: Literal["grpo", "reinforce", "reinforce-baseline", "ppo"] = "grpo"
     """What a reward is compared with: see rl/ppo.py."""
     sequence_ratio: bool = False
     """One ratio and one loss term for each episode, not for each token."""
-    lr: float = 2e-5
+    lr: float = setting(2e-5, above=0)
     """RL learning rate, constant."""
-    adam_betas: tuple[float, float] = (0.9, 0.999)
+    adam_betas: tuple[float, float] = setting((0.9, 0.999), at_least=0, below=1)
     """How slowly AdamW's two moments forget, in RL."""
-    clip_low: float = 0.2
+    clip_low: float = setting(0.2, at_least=0, below=1)
     """How far below 1 the ratio may fall before it is clipped."""
-    clip_high: float = 0.28
+    clip_high: float = setting(0.28, at_least=0)
     """How far above 1 the ratio may rise before it is clipped."""
-    dual_clip: float | None = 10.0
+    dual_clip: float | None = setting(10.0, above=1)
     """Cap on the ratio where the advantage is negative."""
     recompute_old_logprobs: bool = False
     """Take the ratio against the trainer's log-probs, not the sampler's. Costs a forward pass."""
-    max_importance_weight: float = 2.0
+    max_importance_weight: float = setting(2.0, at_least=1)
     """With --recompute-old-logprobs, the cap on a token's weight, trainer over sampler."""
-    kl_coef: float = 0.0
+    kl_coef: float = setting(0.0, at_least=0)
     """Weight of the KL to the model that RL started from. Above 0, a frozen copy is loaded."""
-    gamma: float = 1.0
+    gamma: float = setting(1.0, above=0, at_most=1)
     """PPO's discount for each token."""
-    lam: float = 1.0
+    lam: float = setting(1.0, at_least=0, at_most=1)
     """PPO's lambda: 1 trusts the reward, 0 the critic."""
-    critic_lr: float = 5e-5
+    critic_lr: float = setting(5e-5, above=0)
     """PPO's learning rate for the critic."""
-    critic_warmup: int = 2
+    critic_warmup: int = setting(2, at_least=0)
     """In this many first steps, PPO trains the critic alone."""
-    weight_decay: float = 0.01
+    weight_decay: float = setting(0.01, at_least=0)
     """AdamW's, in both stages."""
-    max_grad_norm: float = 1.0
+    max_grad_norm: float = setting(1.0, above=0)
     """Gradient clipping, in both stages."""
-    lora_rank: int | None = None
+    lora_rank: int | None = setting(None, above=0)
     """Freeze the model, and train a LoRA adapter of this rank, such as 16: far less memory. It
     makes the recipe's --lr and --sft-lr 20 times as high, unless you give them. --size gpu has
     it on, and None turns it off."""
-    micro_batch_tokens: int = 640
+    micro_batch_tokens: int = setting(640, above=0, may_change=True)
     """Tokens per forward pass. Changes memory and speed, not the gradient."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool = setting(False, may_change=True)
     """Compute each layer again in the backward pass: a third more work, far less memory."""
-    compile: bool = False
+    compile: bool = setting(False, may_change=True)
     """Run the update through torch.compile: a slow first pass, and faster ones after it on a
     GPU."""
 
     reward_function: str | None = None
     """FILE.py:NAME. NAME(problem, episode) grades in place of ours: True or False, or any number,
     where 1 or more counts as right."""
-    reward_timeout: float = 60.0
+    reward_timeout: float = setting(60.0, above=0, may_change=True)
     """Seconds that --reward-function may take on one episode, which then counts as wrong."""
     wrong_reward: float = -1.0
     """The reward of a wrong answer. That of a right one is 1."""
-    tool_bonus: float = 0.1
+    tool_bonus: float = setting(0.1, at_least=0)
     """Reward per call in a wrong episode. 0 turns that off."""
-    tool_bonus_cap: float = 0.4
+    tool_bonus_cap: float = setting(0.4, at_least=0)
     """The cap on an episode's tool bonus."""
     tool_bonus_when_right: bool = False
     """Give the bonus in right episodes too, as the paper's formula does."""
-    overlong_buffer: int = 32
+    overlong_buffer: int = setting(32, at_least=0)
     """The reward falls by up to 1 over this many last tokens of the budget. 0 turns that off."""
     mask_void: bool = False
     """Do not train on episodes that end with neither a call nor a boxed answer."""
     shuffle_rewards: bool = False
     """A control: shuffle the rewards within each group, so that there is nothing to learn."""
 
-    eval_k: int = 1
+    eval_k: int = setting(1, above=0)
     """Episodes per held-out problem."""
-    eval_limit: int | None = None
+    eval_limit: int | None = setting(None, above=0)
     """Use only the first problems of each held-out set."""
-    base_eval_limit: int | None = None
+    base_eval_limit: int | None = setting(None, above=0, may_change=True)
     """Score the base model on only the first problems of each set. The demo's scores 0, so there
     this is 28, unless you change the model, the data, the prompt, the tools or the grader."""
-    eval_temperature: float = 1.0
+    eval_temperature: float = setting(1.0, at_least=0)
     """The same at every stage. 0 is greedy."""
-    eval_top_p: float = 1.0
+    eval_top_p: float = setting(1.0, above=0, at_most=1)
     """Nucleus sampling in evaluation; RL always samples from the whole distribution."""
 
-    eval_every: int | None = None
+    eval_every: int | None = setting(None, above=0, may_change=True)
     """Also evaluate every this many RL steps, into evals.jsonl."""
-    keep_every: int | None = None
+    keep_every: int | None = setting(None, above=0, may_change=True)
     """Also keep the model of every this many RL steps, as step-N/."""
-    save_every: int = 8
-    """Write the checkpoint every this many SFT updates or RL steps."""
-    accept_edits: bool = False
+    save_every: int | None = setting(8, above=0, may_change=True)
+    """Write the checkpoint every this many SFT updates or RL steps. None: only on a stop."""
+    accept_edits: bool = setting(False, may_change=True)
     """Resume although a file of --reward-function or --tools has been edited, or an older
     run's data is read differently today."""
-    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting((), may_change=True)
     """Also send the metrics to these."""
-    collective_timeout: float = 7200.0
+    collective_timeout: float = setting(7200.0, above=0, may_change=True)
     """Seconds that a rank waits for the slowest one."""
 
     def prompting(self) -> dict[str, Any]:
@@ -235,7 +234,7 @@ class Config:
             "system_prompt": system_prompt,
             "plain": self.plain_dialogue,
             "reply_start": self.reply_start,
-            "python": python_tool(*self.tool_text),
+            "tool_text": self.tool_text,
         }
 
     def phrase(self, question: str, domain: str = "math") -> str:
@@ -346,6 +345,7 @@ _ZEROTIR = replace(  # ZeroTIR's settings, from its code
 RECIPES = {
     "demo": Config(),
     "smoke": Config(recipe="smoke", **SIZES["smoke"]),
+    "exercise": Config(recipe="exercise", **EXERCISE),
     "grpo-tcr": _GRPO_TCR,
     "demyagent-4b": replace(_GRPO_TCR, recipe="demyagent-4b", clip_high=0.315),
     "grpo-t": replace(
@@ -397,7 +397,7 @@ def get_recipe(name: str = "demo", size: Size | None = None, **settings: Any) ->
     if "tools" in settings:
         settings["tools"] = _tool_entries(settings["tools"])
     types = Config.__annotations__
-    changes = {setting: checked_value(setting, value, types) for setting, value in settings.items()}
+    changes = {name: checked_value(name, value, types) for name, value in settings.items()}
     return replace(recipe, **implied_settings(recipe, changes) | changes)
 
 

@@ -45,12 +45,15 @@ _ONE_GPU: dict[str, Any] = {
 # How each size differs from the defaults of `Config`, which are the demo's.
 SIZES: dict[str, dict[str, Any]] = {"gpu": _ONE_GPU, "demo": {}, "smoke": _SMOKE}
 
-# What --size keeps of a recipe.
-_ALGORITHM = (
-    "recipe temperature clip_low clip_high dual_clip kl_coef weight_decay max_grad_norm "
-    "tool_bonus tool_bonus_cap tool_bonus_when_right mask_void recompute_old_logprobs "
-    "max_importance_weight tool advantage sequence_ratio gamma lam wrong_reward group_accuracy "
-    "max_age budget_notice adam_betas"
+# What --size replaces in a recipe: the model, its data and prompts, budgets and learning rates.
+# Every other setting is the algorithm's, and stays.
+_SCALE = (
+    "model trajectories problems eval_problems call_format system_prompt no_tool_prompt "
+    "question_templates plain_dialogue reply_start max_prompt_tokens max_response_tokens "
+    "overlong_buffer max_calls tool_timeout max_tool_output sampler_batch sampler_memory "
+    "sft_epochs sft_max_steps sft_batch sft_lr sft_max_tokens steps problems_per_step group_size "
+    "updates_per_step max_refills lr critic_lr critic_warmup lora_rank micro_batch_tokens "
+    "gradient_checkpointing compile eval_k eval_limit eval_top_p save_every"
 ).split()
 
 # What --size gives a recipe that starts from a base model. Under the paper's prompt, one this
@@ -74,17 +77,16 @@ _SMALL_BASE: dict[str, Any] = {
 }
 
 # The same for --size gpu. PPO's critic is fully fine-tuned, so 16 GB hold only 0.5B weights.
-_ONE_GPU_BASE: dict[str, Any] = {
-    "model": "Qwen/Qwen2.5-0.5B",
-    "trajectories": None,
-    "system_prompt": _SMALL_BASE["system_prompt"],
-    "no_tool_prompt": _SMALL_BASE["no_tool_prompt"],
-    "plain_dialogue": True,
-    "max_calls": 2,
-    "updates_per_step": 1,
-    "max_refills": 1,
-}
+_ONE_GPU_BASE = _SMALL_BASE | _ONE_GPU | {"model": "Qwen/Qwen2.5-0.5B"}
 
+# For docs/exercises.md. It needs no SFT and keeps no checkpoint, so it is quick and small.
+EXERCISE = _SMALL_BASE | {
+    "steps": 6,
+    "problems_per_step": 4,
+    "updates_per_step": 2,
+    "eval_limit": 48,
+    "save_every": None,
+}
 
 # The demo's limits suit its own model and data. A run with any other gets these.
 OWN_BUDGETS: dict[str, Any] = {
@@ -116,7 +118,7 @@ def own_run_limits(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, A
 
 def scaled_down(recipe: dict[str, Any], size: str) -> dict[str, Any]:
     """Return the settings of a recipe's algorithm at this size, in place of the defaults."""
-    settings = SIZES[size] | {name: recipe[name] for name in _ALGORITHM}
+    settings = {name: value for name, value in recipe.items() if name not in _SCALE} | SIZES[size]
     settings["size"] = size
     starts_from_base_model = recipe["plain_dialogue"]
     if starts_from_base_model and size == "gpu":

@@ -5,10 +5,11 @@ import difflib
 import inspect
 import json
 import math
+import operator
 import os
 import re
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, field, fields
 from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin
@@ -16,28 +17,29 @@ from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin
 if TYPE_CHECKING:
     from nanotir.recipes import Config
 
-_MAY_BE_ZERO = set(
-    "seed steps max_calls clip_low clip_high kl_coef weight_decay tool_bonus tool_bonus_cap "
-    "overlong_buffer eval_temperature max_refills max_age lam critic_warmup wrong_reward".split()
-)
+_BOUNDS = {
+    "above": operator.gt,
+    "at_least": operator.ge,
+    "below": operator.lt,
+    "at_most": operator.le,
+}
 
-# What a resumed run may change: these decide how the work is done and reported, not what it is.
-_FREE_ON_RESUME = (
-    "recipe size out dry_run sampler sampler_batch sampler_memory micro_batch_tokens trackers "
-    "gradient_checkpointing eval_every keep_every save_every collective_timeout max_refills "
-    "max_empty_steps reward_timeout accept_edits base_eval_limit compile card_gb"
-).split()
+
+def setting(default: Any, *, may_change: bool = False, **bounds: float) -> Any:
+    """Make a field of `Config` whose numbers are `above`, `at_least`, `below` or `at_most` a bound.
+
+    One that `may_change` on a resume decides how the work is done, and not what it is.
+    """
+    return field(default=default, metadata={"may_change": may_change, "bounds": bounds})
 
 
 def check_settings(cfg: "Config") -> None:
     """Raise a ValueError for a value that is out of range, or for two that do not go together."""
-    for name, value in asdict(cfg).items():
-        if isinstance(value, int | float) and not isinstance(value, bool):
-            _check_number(name, value)
-    _require(
-        cfg.group_size >= 2,
-        "GRPO learns by comparing episodes of one problem. Pass --group-size 2 or more.",
-    )
+    for one in fields(cfg):
+        value = getattr(cfg, one.name)
+        for item in value if isinstance(value, tuple | list) else [value]:
+            if isinstance(item, int | float):
+                _check_number(flag_name(one.name), item, one.metadata.get("bounds", {}))
     _require(
         cfg.updates_per_step <= cfg.problems_per_step,
         f"--updates-per-step {cfg.updates_per_step} is more than --problems-per-step "
@@ -48,21 +50,9 @@ def check_settings(cfg: "Config") -> None:
         f"--overlong-buffer {cfg.overlong_buffer} fills all of --max-response-tokens "
         f"{cfg.max_response_tokens}. Lower the first or raise the second.",
     )
-    _require(cfg.clip_low < 1, "--clip-low is a distance below 1. Pass less than 1, as in 0.2.")
-    _require(cfg.dual_clip is None or cfg.dual_clip > 1, "--dual-clip must be above 1, or None.")
-    _require(cfg.filter_k != 1, "one sample is always or never right. Pass --filter-k 2 or more.")
     _require(
         cfg.card_gb is None or cfg.dry_run,
         "--card-gb names a GPU for a dry run, and limits nothing. Add --dry-run.",
-    )
-    _require(cfg.sampler_memory < 1, "--sampler-memory is a share. Pass less than 1.")
-    _require(
-        cfg.max_importance_weight >= 1,
-        "--max-importance-weight below 1 would shrink every token's loss. Pass 1 or more.",
-    )
-    _require(
-        all(0 <= beta < 1 for beta in cfg.adam_betas),
-        "--adam-betas are two numbers from 0 to below 1, as in 0.9 0.999.",
     )
     _require(
         all(isinstance(tool, str) for tool in cfg.tools),
@@ -76,14 +66,12 @@ def check_settings(cfg: "Config") -> None:
         all(re.match(r"(?s)\w+=.*\{question\}", entry) for entry in cfg.question_templates),
         "write each of --question-templates as DOMAIN=TEXT, as in 'math={question} Box it.'",
     )
-    _require(cfg.eval_top_p <= 1, "--eval-top-p is a probability. Pass 1 or less.")
     highest_bonus = cfg.tool_bonus_cap if cfg.tool_bonus else 0
     _require(
         cfg.wrong_reward + highest_bonus < 1,
         "--wrong-reward plus --tool-bonus-cap rewards a wrong answer like a right one. "
         "Keep their sum below 1.",
     )
-    _require(max(cfg.gamma, cfg.lam) <= 1, "--gamma and --lam go from 0 to 1. Pass 1 or less.")
     has_token_terms = cfg.advantage == "ppo" or cfg.kl_coef > 0
     _require(
         not (cfg.sequence_ratio and has_token_terms),
@@ -92,22 +80,18 @@ def check_settings(cfg: "Config") -> None:
     )
     low, high = cfg.group_accuracy or (0, 1)
     accuracies = [right / cfg.group_size for right in range(cfg.group_size + 1)]
-    is_reachable = any(low <= accuracy <= high for accuracy in accuracies)
     _require(
-        low >= 0 and high <= 1 and is_reachable,
+        any(low <= accuracy <= high for accuracy in accuracies),
         f"no group of {cfg.group_size} can have an accuracy from {low} to {high}. Pass "
         "--group-accuracy two shares, as in 0.01 0.8.",
     )
 
 
-def _check_number(name: str, value: float) -> None:
-    """Refuse a number that is not finite or, for most settings, not above 0."""
-    flag = flag_name(name)
+def _check_number(flag: str, value: float, bounds: dict[str, float]) -> None:
     _require(math.isfinite(value), f"{flag} is {value}. Pass a finite number.")
-    if name != "wrong_reward":
-        _require(value >= 0, f"{flag} is {value}. It cannot be negative.")
-    if name not in _MAY_BE_ZERO:
-        _require(value != 0, f"{flag} is 0. Pass more than 0.")
+    for kind, bound in bounds.items():
+        wanted = f"{kind.replace('_', ' ')} {bound}"
+        _require(_BOUNDS[kind](value, bound), f"{flag} is {value}. Pass a number that is {wanted}.")
 
 
 def _require(holds: bool, message: str) -> None:
@@ -115,24 +99,24 @@ def _require(holds: bool, message: str) -> None:
         raise ValueError(message)
 
 
-def flag_name(setting: str) -> str:
+def flag_name(name: str) -> str:
     """Return the flag of a setting: group_size gives --group-size."""
-    return "--" + setting.replace("_", "-")
+    return "--" + name.replace("_", "-")
 
 
-def checked_value(setting: str, value: Any, types: dict[str, Any]) -> Any:
-    """Return `value` in the form that the flag of `setting` would give, or refuse it."""
-    if setting == "recipe":
+def checked_value(name: str, value: Any, types: dict[str, Any]) -> Any:
+    """Return `value` in the form that the flag of the setting `name` would give, or refuse it."""
+    if name == "recipe":
         raise ValueError(f"give the recipe as the first argument: get_recipe({value!r}).")
-    if setting not in types:
-        similar = difflib.get_close_matches(setting, types, n=1)
+    if name not in types:
+        similar = difflib.get_close_matches(name, types, n=1)
         hint = f"Did you mean {similar[0]!r}?" if similar else "The fields of Config list them."
-        raise ValueError(f"unknown setting {setting!r}. {hint}")
+        raise ValueError(f"unknown setting {name!r}. {hint}")
     try:
-        return _convert(value, types[setting])
+        return _convert(value, types[name])
     except TypeError:
-        expected = inspect.formatannotation(types[setting])
-        raise ValueError(f"{setting} cannot be {value!r}. It takes {expected}.") from None
+        expected = inspect.formatannotation(types[name])
+        raise ValueError(f"{name} cannot be {value!r}. It takes {expected}.") from None
 
 
 def _convert(value: Any, expected: Any) -> Any:
@@ -173,17 +157,21 @@ def _convert_tuple(value: Any, item_types: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def changed_settings(saved: dict[str, Any], cfg: "Config", ignore: Collection[str]) -> list[str]:
     """Describe each setting that keeps `cfg` from resuming the run that `saved` describes."""
-    # A setting may be newer than the run, which then had its default.
-    old_settings = as_saved(asdict(type(cfg)()) | saved)
+    old_settings = fixed_settings(saved, type(cfg))
     changed = []
-    for name, new in as_saved(asdict(cfg)).items():
+    for name, new in fixed_settings(asdict(cfg), type(cfg)).items():
         old = old_settings[name]
-        if new == old or name in _FREE_ON_RESUME or name in ignore:
-            continue
-        if name == "steps" and new > old:  # a run may be extended
-            continue
-        changed.append(f"{flag_name(name)} was {old!r}, not {new!r}")
+        is_extended = name == "steps" and new > old
+        if new != old and name not in ignore and not is_extended:
+            changed.append(f"{flag_name(name)} was {old!r}, not {new!r}")
     return changed
+
+
+def fixed_settings(saved: dict[str, Any], config: type["Config"]) -> dict[str, Any]:
+    """Return the settings that make a run what it is. One newer than the run had its default."""
+    settings = asdict(config()) | saved
+    names = [one.name for one in fields(config) if not one.metadata.get("may_change")]
+    return as_saved({name: settings[name] for name in names})
 
 
 def as_saved(settings: dict[str, Any]) -> dict[str, Any]:

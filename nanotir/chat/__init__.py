@@ -23,7 +23,7 @@ rewrite history (Qwen3's drops earlier reasoning). SFT and rollouts use the same
 model sees one format in both.
 """
 
-from nanotir.chat.messages import PYTHON, PYTHON_TOOL, Call, call_message, named_call_message
+from nanotir.chat.messages import PYTHON, Call, call_message, named_call_message
 from nanotir.chat.template import Chat
 
-__all__ = ["PYTHON", "PYTHON_TOOL", "Call", "Chat", "call_message", "named_call_message"]
+__all__ = ["PYTHON", "Call", "Chat", "call_message", "named_call_message"]

@@ -9,7 +9,7 @@ Message = dict[str, Any]
 Schema = dict[str, Any]  # describes a tool, as transformers' get_json_schema does
 
 PYTHON = "code_interpreter"
-PYTHON_TEXT = ("Run a Python program and return what it prints.", "The program to run.")
+_PYTHON_TEXT = ("Run a Python program and return what it prints.", "The program to run.")
 
 _TURN_OF_ROLE = {"system": "system", "user": "question", "tool": "output", "assistant": "answer"}
 _MAY_FOLLOW = {
@@ -35,15 +35,13 @@ class Call:
     notice: str = ""  # what to tell the model after the call's output
 
 
-def python_tool(description: str, code_description: str) -> Schema:
-    """Describe Python to the model, in these words."""
+def python_tool(text: tuple[str, str] | None = None) -> Schema:
+    """Describe Python to the model. `text` has other words for the tool and for its argument."""
+    description, code_description = text or _PYTHON_TEXT
     code = {"type": "string", "description": code_description}
     parameters = {"type": "object", "properties": {"code": code}, "required": ["code"]}
     function = {"name": PYTHON, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
-
-
-PYTHON_TOOL = python_tool(*PYTHON_TEXT)
 
 
 def call_message(prose: str, code: str) -> Message:

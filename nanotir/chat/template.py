@@ -10,7 +10,6 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from nanotir.chat import export, fenced, hermes
 from nanotir.chat.messages import (
-    PYTHON_TOOL,
     Call,
     Message,
     Schema,
@@ -18,6 +17,7 @@ from nanotir.chat.messages import (
     check_order,
     checked_arguments,
     kind_of_turn,
+    python_tool,
     tool_names,
 )
 from nanotir.chat.state import check_stateless
@@ -55,13 +55,13 @@ class Chat:
         plain: bool = False,
         reply_start: str = "",
         tools: Sequence[Schema] = (),
-        python: Schema = PYTHON_TOOL,
+        tool_text: tuple[str, str] | None = None,
     ) -> None:
         if call_format not in ("hermes", "fenced", "none"):
             raise ValueError(f"unknown call format {call_format!r}. Use hermes, fenced or none.")
         if tools and call_format != "hermes":
             raise ValueError("only a hermes call can name a tool. Pass --call-format hermes.")
-        self._tools = [python, *tools]
+        self._tools = [python_tool(tool_text), *tools]
         names = tool_names(self._tools)
         if len(set(names)) < len(names):
             raise ValueError(f"two tools share a name: {', '.join(names)}. Rename one.")

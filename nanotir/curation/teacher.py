@@ -18,7 +18,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nanotir.chat.messages import PYTHON, checked_arguments
+from nanotir.chat.messages import PYTHON, checked_arguments, python_tool
 from nanotir.curation.server import (
     EMPTY,
     OVER_CONTEXT,
@@ -92,7 +92,7 @@ class Teacher:
         self._sandbox = sandbox
         self._toolbox = toolbox
         self._cfg = cfg
-        self._tools = [cfg.prompting()["python"], *toolbox.schemas] if cfg.tool else []
+        self._tools = [python_tool(cfg.tool_text), *toolbox.schemas] if cfg.tool else []
         system_prompt = cfg.prompting()["system_prompt"]
         system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._opening = system + _as_sent(examples)

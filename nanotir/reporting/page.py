@@ -5,12 +5,13 @@ model that writes HTML must not get to run it in your browser.
 """
 
 import io
-import math
+import json
 import os
+import re
 from base64 import b64encode
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from itertools import cycle, groupby
+from dataclasses import dataclass
+from itertools import cycle, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ from nanotir.console import cut_off_note
 from nanotir.files import read_json_lines, read_json_object, write_atomically
 from nanotir.recipes import Config
 from nanotir.reporting.diagnose import diagnose
-from nanotir.validation import as_saved, flag_name
+from nanotir.reporting.starts import changed_files
+from nanotir.rl import compare
+from nanotir.validation import fixed_settings, flag_name
 
 _Line = dict[str, Any]  # a line of a JSON Lines file
 
@@ -35,6 +38,12 @@ _CURVES = {
     "clip_fraction": "Clip fraction",
     "logprob_gap": "Sampler against trainer",
 }
+# Any other number in metrics.jsonl is plotted too, such as one that you have added.
+_NOT_PLOTTED = re.compile(
+    r"step|kl|grad_norm|max_age|truncated|code_ratio|grader_failures|rank_imbalance|stops"
+    r"|(outcome|tool|overlong)_reward|(rollout|update)_seconds|accuracy_\w+|skipped_updates"
+    r"|trained_tokens|tokens_per_turn|tokens_before_call|(zero_variance|trained|dropped)_groups"
+)
 _STAGES = ("base", "sft", "rl")
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #000000 #888888".split()
 _GROUPS_SHOWN = 8  # of each step
@@ -45,12 +54,12 @@ class _Run:
     """All that the page shows of one run."""
 
     name: str
-    colour: str
+    folder: Path
     settings: dict[str, Any]  # config.json
     steps: list[_Line]  # metrics.jsonl
     evals: list[_Line]  # evals.jsonl
-    scores: list[str]  # held out: of the base model, after SFT and after RL
-    held_out: list[str]  # the names of the sets that those scores are of
+    starts: list[_Line]  # starts.jsonl
+    scores: dict[str, Any]  # eval.json
     findings: dict[str, _Line]  # by name
     groups: dict[int, list[list[_Line]]]  # by step
 
@@ -64,10 +73,7 @@ def write_report(
     """
     folders = list(dict.fromkeys(folder.resolve() for folder in folders))  # each once, in order
     root = os.path.commonpath([folder.parent for folder in folders])
-    runs = []
-    for folder, colour in zip(folders, cycle(_COLOURS)):
-        name = str(folder.relative_to(root))
-        runs.append(_read_run(folder, name, colour, shown_steps=steps))
+    runs = [_read_run(folder, str(folder.relative_to(root)), steps) for folder in folders]
     page = _render(runs)
 
     if out is None:
@@ -87,32 +93,79 @@ def _render(runs: list[_Run]) -> str:
     )
     environment.filters["signed"] = "{:+.2f}".format
     environment.tests["reward_term"] = lambda name: name.endswith("_reward")
-    template = environment.get_template(_TEMPLATE.name)
+    environment.filters["score"] = _format_score
+
+    alike: dict[str, list[_Run]] = {}
+    for run in runs:
+        alike.setdefault(_all_but_seed(run), []).append(run)
+    variants = list(zip(alike.values(), cycle(_COLOURS)))
+
     curves = dict(_CURVES)
     for run in runs:
-        if run.settings.get("tools"):  # each tool's calls and success, as in "tool_calls/price"
-            by_tool = {metric for line in run.steps for metric in line if "/" in metric}
-            curves |= {metric: metric for metric in sorted(by_tool)}
-    charts = {title: _chart(runs, metric, title) for metric, title in curves.items()}
-    return template.render(runs=runs, charts=charts, differing_flags=_differing_flags)
+        for metric in sorted({metric for line in run.steps for metric in line} - set(curves)):
+            has_only_python = not (run.settings.get("tools") or run.settings.get("environment"))
+            if not (_NOT_PLOTTED.fullmatch(metric) or (has_only_python and "/" in metric)):
+                curves[metric] = metric
+    return environment.get_template(_TEMPLATE.name).render(
+        runs=runs,
+        variants=[_describe(seeds, colour, baseline=variants[0][0]) for seeds, colour in variants],
+        charts={title: _chart(variants, metric, title) for metric, title in curves.items()},
+    )
 
 
-def _read_run(folder: Path, name: str, colour: str, shown_steps: Sequence[int]) -> _Run:
+def _all_but_seed(run: _Run) -> str:
+    """Return what the runs of one variant share: their settings, data and code."""
+    code = list(dict.fromkeys(json.dumps(start["files"]) for start in run.starts))
+    settings = fixed_settings(run.settings, Config) | {"seed": None}
+    return json.dumps([settings, run.settings["data"], run.settings.get("code"), code])
+
+
+def _describe(runs: list[_Run], colour: str, baseline: list[_Run]) -> dict[str, Any]:
+    """Sum up the seeds of one variant, and set them against the `baseline`'s."""
+    means = []
+    for stage in _STAGES:
+        by_seed = [100 * run.scores[stage]["avg"] for run in runs if stage in run.scores]
+        means.append(compare.mean_and_range(by_seed) if by_seed else "")
+    gain = ""
+    if runs is not baseline and (paired := compare.difference(*map(_final, (runs, baseline)))):
+        gain = f"{compare.percent_with_interval(paired)} on {len(paired)} problems"
+
+    ours, theirs = (fixed_settings(one[0].settings, Config) for one in (runs, baseline))
+    flags = [f"{flag_name(name)} {ours[name]}" for name in ours if ours[name] != theirs[name]]
+    code_changes = []
+    for before, start in pairwise(baseline[0].starts[:1] + runs[0].starts):
+        if files := changed_files(before, start):
+            is_resume = start is not runs[0].starts[0]
+            code_changes.append(start | {"files": files, "before": before, "is_resume": is_resume})
+    return {
+        "runs": runs,
+        "colour": colour,
+        "means": means,
+        "gain": gain,
+        "flags": " ".join(flag for flag in flags if not flag.startswith("--seed ")),
+        "code_changes": code_changes,
+    }
+
+
+def _final(runs: list[_Run]) -> compare.Scores:
+    return compare.accuracy_by_problem(run.folder / "episodes" / "eval-rl.jsonl" for run in runs)
+
+
+def _read_run(folder: Path, name: str, shown_steps: Sequence[int]) -> _Run:
     settings = read_json_object(folder / "config.json")
     if settings.get("script") != "train":
         raise ValueError(f"{folder} is not a run of train.py. Pass the folder that --out named.")
     steps = read_json_lines(folder / "metrics.jsonl")
-    scores = read_json_object(folder / "eval.json")
     if steps and not shown_steps:
         shown_steps = [int(steps[0]["step"]), int(steps[-1]["step"])]
     return _Run(
         name=name,
-        colour=colour,
+        folder=folder,
         settings=settings,
         steps=steps,
         evals=read_json_lines(folder / "evals.jsonl"),
-        scores=[_format_score(scores.get(stage)) for stage in _STAGES],
-        held_out=sorted({name for stage in scores.values() for name in stage.get("sets", ())}),
+        starts=read_json_lines(folder / "starts.jsonl"),
+        scores=read_json_object(folder / "eval.json"),
         findings=_findings(steps, settings),
         groups={step: _read_groups(folder, step) for step in sorted(set(shown_steps))},
     )
@@ -125,18 +178,6 @@ def _format_score(scores: dict[str, Any] | None) -> str:
     low, high = scores["interval"]
     score = f"{scores['avg']:.0%} ({low:.0%} to {high:.0%}) of {scores['problems']}"
     return score + cut_off_note(scores)
-
-
-def _differing_flags(run: _Run, first_run: _Run) -> str:
-    """Return the settings in which `run` differs from `first_run`, written as flags."""
-    # A setting may be newer than a run, which then had its default.
-    defaults = as_saved(asdict(Config()))
-    flags = []
-    for name, default in defaults.items():
-        value = run.settings.get(name, default)
-        if value != first_run.settings.get(name, default) and name != "out":
-            flags.append(f"{flag_name(name)} {value}")
-    return " ".join(flags)
 
 
 def _findings(steps: list[_Line], settings: dict[str, Any]) -> dict[str, _Line]:
@@ -156,39 +197,22 @@ def _read_groups(folder: Path, step: int) -> list[list[_Line]]:
     return groups[:_GROUPS_SHOWN]
 
 
-def _chart(runs: list[_Run], metric: str, title: str) -> str:
-    """Draw `metric` over the steps of all runs, and return the picture as SVG in base64."""
+def _chart(variants: list[tuple[list[_Run], str]], metric: str, title: str) -> str:
+    """Draw `metric` for each variant in its colour, and return the picture as SVG in base64."""
     from matplotlib.figure import Figure  # slow to import, and train.py needs it only at its end
 
     figure = Figure(figsize=(3.6, 2.4))
     axes = figure.add_axes((0.17, 0.19, 0.8, 0.68), xlabel="step")
     axes.set_title(title, parse_math=False)
-    for run in runs:
-        step_numbers = [line["step"] for line in run.steps]
-        values = [curve_value(line, metric) for line in run.steps]
-        style = ".-" if len(values) < 50 else "-"  # more dots than that would hide the line
-        axes.plot(step_numbers, values, style, color=run.colour)
-        if metric == "accuracy" and run.evals:
-            eval_steps = [line["step"] for line in run.evals]
-            held_out_accuracies = [line["avg"] for line in run.evals]
-            axes.plot(eval_steps, held_out_accuracies, "D", color=run.colour)
+    for runs, colour in variants:
+        compare.draw(axes, [run.steps for run in runs], metric, color=colour)
+        evals = [line for run in runs for line in run.evals]
+        if metric == "accuracy" and evals:
+            held_out_accuracies = [line["avg"] for line in evals]
+            axes.plot([line["step"] for line in evals], held_out_accuracies, "D", color=colour)
             axes.set_title("Accuracy; ◆ held out")
-    axes.locator_params("x", integer=True, nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
 
     svg = io.BytesIO()
     figure.savefig(svg, format="svg")
     return b64encode(svg.getvalue()).decode()
-
-
-def curve_value(step: _Line, metric: str) -> float:
-    """Return the value to plot. Where there was nothing to average, NaN leaves a gap."""
-    if metric == "tool_success" and not step["tool_calls"]:
-        return math.nan
-    if metric.startswith("tool_calls/"):  # a step need not list a tool that it never called
-        return step.get(metric, 0.0)
-    if metric.startswith("tool_success/"):
-        return step.get(metric, math.nan)
-    if step[metric] is None:
-        return math.nan
-    return step[metric]

@@ -2,16 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from statistics import fmean
 from typing import Any
-
-import numpy as np
 
 from nanotir.data import Problem
 from nanotir.graders import final_answer, same_answer
 from nanotir.ranks import share
 from nanotir.recipes import Config
+from nanotir.rl.compare import interval
 from nanotir.rl.grading import Grader, Group, Verdict, as_groups, report_failures
 from nanotir.rl.metrics import episode_metrics, episode_record
 from nanotir.rollout import Agent, Episode, rollout
@@ -88,14 +87,6 @@ def sample_k_each(
 def pass_at_k(samples: int, right: int, k: int) -> float:
     """Return the chance that k of the n samples include a right one: 1 - C(n - c, k) / C(n, k)."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
-
-
-def interval(scores: Sequence[float]) -> list[float]:
-    """Return a 95% bootstrap interval for the mean. Pass one score a problem, not an episode."""
-    rng = np.random.default_rng(0)
-    values = np.asarray(scores)
-    means = [rng.choice(values, len(values)).mean() for _ in range(2000)]
-    return np.percentile(means, [2.5, 97.5]).tolist()
 
 
 def _known_spelling(answer: str, known: list[str]) -> str:

@@ -1,6 +1,7 @@
 """The run folder.
 
     config.json     every setting, package versions, the format version, what the sandbox guarded
+    starts.jsonl    the code of each start: its commit, uncommitted diff, and a hash of each file
     metrics.jsonl   a line for each RL step
     eval.json       held-out scores of each stage
     evals.jsonl     held-out scores along the way
@@ -38,6 +39,7 @@ from nanotir.files import (
 )
 from nanotir.ranks import RANK, gather, on_rank_zero
 from nanotir.recipes import Config
+from nanotir.reporting.starts import record_start
 from nanotir.run.progress import Progress
 from nanotir.user_code import fingerprints
 from nanotir.validation import changed_settings, flag_name
@@ -132,7 +134,7 @@ class RunLog:
     def check_rewind(self, step: int) -> None:
         """Refuse to go back to this RL step, if the log shows that a later one had been saved."""
         steps = _read_steps(self.folder / "metrics.jsonl")
-        if not steps:
+        if not steps or not self.saved["save_every"]:
             return
         most_unsaved = min(self.saved["save_every"], self.saved["keep_every"] or math.inf)
         if steps[-1]["step"] > step + most_unsaved:
@@ -167,6 +169,7 @@ class RunLog:
                 **asdict(cfg),
             }
             write_json_object(self.folder / "config.json", config)
+            record_start(self.folder)
             if cfg.trackers:
                 self._trackers = _start_trackers(cfg, self.folder, str(run_id))
         gather(None)  # wait until the folder is ready

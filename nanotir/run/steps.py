@@ -160,7 +160,8 @@ class Run:
         self._notes["empty_steps"] = empty_steps
         if empty_steps >= cfg.max_empty_steps and step < cfg.steps:
             _give_up(empty_steps, work["metrics"]["accuracy"])
-        if _is_due(step, cfg.save_every) or _is_due(step, cfg.keep_every) or step == cfg.steps:
+        is_milestone = _is_due(step, cfg.keep_every) or step == cfg.steps
+        if cfg.save_every and (_is_due(step, cfg.save_every) or is_milestone):
             self._checkpoint.save()
 
 

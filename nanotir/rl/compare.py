@@ -1,0 +1,73 @@
+"""The statistics that compare runs: means and ranges over seeds, and differences by problem."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from nanotir.files import read_json_lines
+
+Scores = dict[tuple[str, str], float]  # by problem: its question, and the rest of it
+_Steps = list[dict[str, Any]]  # the lines of a run's metrics.jsonl
+
+
+def interval(scores: Sequence[float]) -> list[float]:
+    """Return a 95% bootstrap interval for the mean. Pass one score a problem, not an episode."""
+    rng = np.random.default_rng(0)
+    values = np.asarray(scores)
+    means = [rng.choice(values, len(values)).mean() for _ in range(2000)]
+    return np.percentile(means, [2.5, 97.5]).tolist()
+
+
+def accuracy_by_problem(files: Iterable[Path]) -> Scores:
+    """Return each problem's share of right episodes, over these files of evaluation episodes."""
+    verdicts = defaultdict(list)
+    for file in files:
+        for one in read_json_lines(file):
+            verdicts[one["question"], f"{one['answer']} {one.get('row')}"].append(one["correct"])
+    return {problem: fmean(correct) for problem, correct in verdicts.items()}
+
+
+def difference(scores: Scores, baseline: Scores) -> Scores:
+    """Subtract problem by problem. That cancels how hard each is, and narrows the interval."""
+    return {
+        problem: scores[problem] - baseline[problem] for problem in scores if problem in baseline
+    }
+
+
+def percent_with_interval(scores: Scores) -> str:
+    """Write the mean, with its 95% interval. That covers the choice of problems, not of seeds."""
+    low, high = interval(list(scores.values()))
+    return f"{100 * fmean(scores.values()):.1f} ({100 * low:.1f} to {100 * high:.1f})"
+
+
+def mean_and_range(by_seed: Sequence[float]) -> str:
+    spread = f" ({min(by_seed):.3g} to {max(by_seed):.3g})" if len(by_seed) > 1 else ""
+    return f"{fmean(by_seed):.3g}{spread}"
+
+
+def curves(runs: list[_Steps], metric: str) -> np.ma.MaskedArray:
+    """Return a metric at each step of each run, (runs, steps), masked where there is none."""
+    values = np.full((len(runs), max(map(len, runs))), math.nan)
+    for row, steps in zip(values, runs, strict=True):
+        row[: len(steps)] = [_value(step, metric) for step in steps]  # None becomes NaN
+    return np.ma.masked_invalid(values)
+
+
+def _value(step: dict[str, Any], metric: str) -> float | None:
+    if metric == "tool_success" and not step["tool_calls"]:
+        return None
+    return step.get(metric, 0.0 if metric.startswith("tool_calls/") else None)
+
+
+def draw(axes: Any, runs: list[_Steps], metric: str, **style: Any) -> None:
+    """Draw the mean of the runs as a line, and their range as a band."""
+    values = curves(runs, metric)
+    steps = range(1, values.shape[1] + 1)
+    (line,) = axes.plot(steps, values.mean(0), ".-" if len(steps) < 50 else "-", **style)
+    axes.fill_between(steps, values.min(0), values.max(0), color=line.get_color(), alpha=0.15)
+    axes.locator_params("x", integer=True, nbins=5)
