@@ -153,6 +153,8 @@ def _served_config(model: str, flags: list[str]) -> Config:
     defaults = {} if names_recipe else teacher.DEFAULTS
     # The calls are the server's own, and the overlong penalty is RL's. Neither may be in the way.
     overrides = ["--call-format", "hermes", "--overlong-buffer", "0"]
+    if "environment" in given_settings(flags):
+        raise ValueError("--environment does not work with --base-url. Use a local teacher.")
     return parse_config([*flags, *overrides, f"--model={model}"], defaults)
 
 

@@ -18,8 +18,8 @@ from typing import Any
 from nanotir.readers import show
 from nanotir.readers.files import RowHook, Source, convert_rows
 from nanotir.readers.messages import trajectory_from_row
-from nanotir.readers.overlap import is_among, repeat_marks
-from nanotir.readers.problems import problem_from_row
+from nanotir.readers.overlap import is_among, repeat_marks, row_hash
+from nanotir.readers.problems import problem_from_row, task_from_row
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,12 @@ class Problem:
     answer: str  # the gold answer, which the model never sees; empty for a code problem
     domain: str = "math"  # "math", "science" or "code"
     tests: Any = None  # what a code problem has in place of an answer
+    row: dict[str, Any] | None = None  # with --environment: all its columns, for `reset`
+
+    @property
+    def identity(self) -> str:
+        """What tells it from other problems. An environment's may all have one question."""
+        return self.question if self.row is None else row_hash(self.row)
 
 
 @dataclass(frozen=True)
@@ -55,9 +61,11 @@ def load_problems(
     *,
     skip_bad_rows: bool = False,  # skip and count bad rows: up to 2, or 5% if that is more
     on_row: RowHook | None = None,  # sees each raw row; a run hashes them, to notice an edit
+    for_environment: bool = False,  # keep each row whole, and ask for no answer
 ) -> list[Problem]:
     """Return every problem in a source, or raise a ValueError that names the bad row."""
-    rows = convert_rows(source, columns, problem_from_row, skip_bad_rows, on_row)
+    convert = task_from_row if for_environment else problem_from_row
+    rows = convert_rows(source, columns, convert, skip_bad_rows, on_row)
     return [Problem(**fields) for fields in rows]
 
 
@@ -83,11 +91,11 @@ def choose_problems(
     seen: set[tuple[str, ...]] = set()
     dropped: Counter[str] = Counter()
     for problem in problems:
-        marks = repeat_marks(problem.question, problem.answer)
+        marks = repeat_marks(problem.identity, problem.answer)
         if marks & seen:  # the same text, or the same question retyped with the same answer
             dropped["repeated"] += 1
-        elif is_among(problem.question, held_out):  # or evaluation would be a test of memory
-            dropped["in an evaluation set"] += 1
+        elif any(is_among(text, held_out) for text in {problem.question, problem.identity}):
+            dropped["in an evaluation set"] += 1  # or evaluation would be a test of memory
         elif is_too_long is not None and is_too_long(problem):
             dropped["over --max-prompt-tokens"] += 1
         else:

@@ -69,6 +69,8 @@ def _make_config(args: argparse.Namespace, other_flags: list[str]) -> Config:
             "--ask shows one episode and saves nothing. Leave out --problems, --k, --limit, "
             "--out and --dry-run."
         )
+    if args.ask and cfg.environment:
+        raise ValueError("--ask has no row for --environment. Pass --problems FILE --limit 1.")
     return cfg
 
 

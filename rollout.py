@@ -23,7 +23,7 @@ import random
 import re
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tqdm import tqdm
@@ -37,6 +37,7 @@ from nanotir.tools import Toolbox
 Stop = Literal[
     "answer",  # the model finished, with a \boxed{} answer or a program
     "no_answer",  # it finished with neither
+    "done",  # with --environment: its tools say that the task is over
     "calls",  # it made one call more than it may
     "length",  # it ran out of tokens
     "unknown_token",  # it sampled an id past the vocabulary (output layers are often padded)
@@ -90,6 +91,7 @@ class Episode:
     calls: list[ToolCall] = field(default_factory=list)
     reply: str = ""  # the text of the model's current turn; the last turn is what gets graded
     stop: Stop | None = None  # None while the episode goes on
+    observation: str = ""  # with --environment: what that has appended to the question
 
     @property
     def response_length(self) -> int:
@@ -183,13 +185,15 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     """Say why the episode ends here, or return None if it goes on."""
     if episode.stop is not None:
         return episode.stop
+    if agent.toolbox.done:
+        return "done"
     # A model with no chat training has no end token, and finishes in words such as "</answer>".
     has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
     if has_finished and call is None:
         # For a code problem, the answer is a program. In hermes, a python block is never a call.
         # In the fenced format, it is a call only if a newline follows its closing fence.
         has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
-        return "answer" if has_answer else "no_answer"
+        return "answer" if has_answer or agent.toolbox.has_state else "no_answer"
     if _tokens_left(agent, episode) == 0:
         return "length"
     if call is not None and len(episode.calls) >= agent.max_calls:
@@ -260,6 +264,7 @@ def rollout(
     first_index: int = 0,  # each episode has an index, which goes into its seed
     stride: int = 1,  # from one index to the next
     on_end: Callable[[int, Episode], None] | None = None,  # gets its place in `questions`, and it
+    toolboxes: Sequence[Toolbox] = (),  # with --environment: one for each episode
 ) -> list[Episode]:
     """Sample one episode for each question, and return them in that order."""
     episodes = [new_episode(agent.chat, question) for question in questions]
@@ -268,7 +273,7 @@ def rollout(
     for place, episode in enumerate(episodes):
         index = first_index + place * stride
         places[index] = place
-        loop.add(index, episode)
+        loop.add(index, episode, toolboxes[place] if toolboxes else None)
     with tqdm(desc=progress, total=len(episodes), leave=False, disable=progress is None) as bar:
         while places:
             loop.step()
@@ -286,15 +291,18 @@ class Rollout:
     def __init__(self, agent: Agent, sampling: Sampling) -> None:
         self._agent = agent
         self._sampling = sampling
-        # These three are keyed by the episode's index.
+        # These are keyed by the episode's index.
         self.running: dict[int, Episode] = {}
         self._loops: dict[int, Generator[Request | Call, Any, None]] = {}
+        self._toolboxes: dict[int, Toolbox] = {}
         self._calls: dict[int, Future[Result]] = {}  # the calls that are running
 
-    def add(self, index: int, episode: Episode) -> None:
+    def add(self, index: int, episode: Episode, toolbox: Toolbox | None = None) -> None:
         """Start a new episode, or take up a paused one. It grows in place."""
         self.running[index] = episode
-        self._loops[index] = run_episode(self._agent, episode, index, self._sampling)
+        agent = replace(self._agent, toolbox=toolbox) if toolbox else self._agent
+        self._toolboxes[index] = agent.toolbox
+        self._loops[index] = run_episode(agent, episode, index, self._sampling)
         self._resume(index, None)  # sending None starts a generator
 
     def step(self) -> None:
@@ -331,14 +339,15 @@ class Rollout:
         except StopIteration:  # `run_episode` has returned
             del self.running[index]
             del self._loops[index]
+            del self._toolboxes[index]
             return
         if isinstance(job, Request):
             self._agent.sampler.add(job)
         elif index not in self._calls:  # after a pause, the call is running already
-            self._calls[index] = _start_call(self._agent, job)
+            self._calls[index] = _start_call(self._agent.sandbox, self._toolboxes[index], job)
 
 
-def _start_call(agent: Agent, call: Call) -> Future[Result]:
+def _start_call(sandbox: Sandbox, toolbox: Toolbox, call: Call) -> Future[Result]:
     """Start the call in the background. The future will hold its result."""
     if call.error is not None:
         # A malformed call (broken JSON, an unknown tool) is answered at once, like failed code.
@@ -346,5 +355,5 @@ def _start_call(agent: Agent, call: Call) -> Future[Result]:
         refusal.set_result(Result(stdout="", stderr=call.error, ok=False, timed_out=False))
         return refusal
     if call.name == PYTHON:
-        return agent.sandbox.submit(call.code)
-    return agent.toolbox.submit(call.name, call.arguments)
+        return sandbox.submit(call.code)
+    return toolbox.submit(call.name, call.arguments)

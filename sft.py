@@ -117,9 +117,10 @@ def make_examples(
             continue
         last = trajectory.messages[-1]
         questions = [turn["content"] for turn in trajectory.messages if turn["role"] == "user"]
-        if last["role"] != "assistant" or not any(mask):
+        gold = None if cfg.environment else trajectory.answer  # an environment needs no answer
+        if not any(mask) or (last["role"] != "assistant" and not cfg.environment):
             dropped["no final reply"] += 1
-        elif trajectory.answer is not None and not grade(last["content"], trajectory.answer):
+        elif gold is not None and not grade(last["content"], gold):
             dropped["the boxed answer is wrong or missing"] += 1
         elif any(is_among(question, held_out) for question in questions):
             dropped["in an evaluation set"] += 1

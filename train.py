@@ -104,8 +104,8 @@ def train_rl(
             agent.sampler.load_weights(policy.weights())
 
             # 2. Sample G episodes of each problem, running the model's code, and grade them.
-            if cfg.group_accuracy or cfg.max_age:  # variants that drop groups, or carry them over
-                groups = run.pool.take(step)
+            if cfg.group_accuracy or cfg.max_age or cfg.environment:
+                groups = run.pool.take(step)  # variants: it filters, carries over, or keeps state
             else:
                 groups = sample_groups(agent, problems, step, cfg)
             agent.sampler.sleep()  # its GPU memory goes to the trainer

@@ -158,4 +158,4 @@ def settings_of_model(model: str) -> dict[str, Any]:
     run_config = Path(model).resolve().parent / "config.json"
     saved = read_json_object(run_config) if Path(model).is_dir() else {}
     is_ours = "recipe" in saved  # or some other program wrote this config.json
-    return saved | {"tools": {}} if is_ours else {}
+    return saved | {"tools": {}, "environment": {}} if is_ours else {}

@@ -66,6 +66,9 @@ class Config:
     tools: tuple[str, ...] = ()
     """FILE.py:NAME ...: your own functions, which the model may call beside Python. They run
     outside the sandbox, and bring --call-format hermes with them."""
+    environment: str | None = None
+    """FILE.py:CLASS. Each episode gets an instance, whose methods are its tools in place of Python,
+    and whose final state is graded. By default there is then no system prompt."""
     call_format: Literal["hermes", "fenced"] = "fenced"
     """How a call is written: JSON through the chat template, or a python fence."""
     system_prompt: str = "Solve with Python. Put the answer in \\boxed{}."
@@ -235,6 +238,7 @@ class Config:
             "plain": self.plain_dialogue,
             "reply_start": self.reply_start,
             "tool_text": self.tool_text,
+            "python": self.environment is None,
         }
 
     def phrase(self, question: str, domain: str = "math") -> str:
@@ -375,7 +379,7 @@ _DEMO_BASE_PROBLEMS = 28
 _SHAPES_BASE_SCORE = set(
     "model trajectories problems eval_problems hold_out tool tools call_format "
     "system_prompt plain_dialogue reply_start max_response_tokens eval_k eval_temperature "
-    "reward_function question_templates tool_text".split()
+    "reward_function question_templates tool_text environment".split()
 )
 
 
@@ -396,6 +400,8 @@ def get_recipe(name: str = "demo", size: Size | None = None, **settings: Any) ->
         recipe = Config(**scaled_down(asdict(recipe), size))
     if "tools" in settings:
         settings["tools"] = _tool_entries(settings["tools"])
+    if callable(settings.get("environment")):
+        settings["environment"] = tool_name(settings["environment"])
     types = Config.__annotations__
     changes = {name: checked_value(name, value, types) for name, value in settings.items()}
     return replace(recipe, **implied_settings(recipe, changes) | changes)
@@ -414,8 +420,10 @@ def implied_settings(recipe: Config, given: dict[str, Any]) -> dict[str, Any]:
     has_only_samples = all(map(is_sample, recipe.eval_problems or ()))
     if "problems" in given and "eval_problems" not in given and has_only_samples:
         implied["hold_out"] = True
-    if given.get("tools"):
+    if given.get("tools") or given.get("environment"):
         implied["call_format"] = "hermes"
+    if given.get("environment"):  # a recipe's prompts and trajectories are about Python and boxes
+        implied |= {"system_prompt": "", "question_templates": (), "trajectories": None}
     if "lora_rank" in given and has_lora != bool(recipe.lora_rank):
         # A new adapter needs about 20 times the learning rate of full fine-tuning.
         factor = 20 if has_lora else 1 / 20

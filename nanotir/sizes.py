@@ -80,7 +80,7 @@ _SMALL_BASE: dict[str, Any] = {
 _ONE_GPU_BASE = _SMALL_BASE | _ONE_GPU | {"model": "Qwen/Qwen2.5-0.5B"}
 
 # For docs/exercises.md. It needs no SFT and keeps no checkpoint, so it is quick and small.
-EXERCISE = _SMALL_BASE | {
+EXERCISE: dict[str, Any] = _SMALL_BASE | {
     "steps": 6,
     "problems_per_step": 4,
     "updates_per_step": 2,

@@ -45,6 +45,10 @@ _TYPE_IN_DOCSTRING = re.compile(r"^(\s+\w+) \(.*?\):", re.MULTILINE)  # as in "p
 class Toolbox:
     """The named tools. A call may take `timeout` seconds, and `max_output` bytes of it are kept."""
 
+    # These two are for environment.py, where each episode has a toolbox of its own.
+    has_state = False
+    done = False
+
     def __init__(
         self,
         functions: dict[str, _Function] | None = None,  # by the name that the model calls
@@ -104,10 +108,14 @@ class Toolbox:
 
 
 def load_tools(
-    entries: Sequence[str | _Function], *, timeout: float = 10.0, max_output: int = 4096
+    entries: Sequence[str | _Function],
+    *,
+    timeout: float = 10.0,
+    max_output: int = 4096,
+    methods: dict[str, _Function] | None = None,  # an environment's, by name
 ) -> Toolbox:
     """Load the tools that --tools names, or refuse one that no model could call."""
-    functions = {}
+    functions = dict(methods or {})
     for tool in entries:
         entry = tool_name(tool)
         function = user_thread().submit(partial(load_function, "--tools", entry)).result()

@@ -1,4 +1,4 @@
-"""From "FILE.py:NAME" to the user's function, for --tools and --reward-function."""
+"""From "FILE.py:NAME" to the user's code, for --tools, --environment and --reward-function."""
 
 import hashlib
 import importlib
@@ -54,7 +54,9 @@ def load_function(flag: str, entry: str) -> _Function:
         raise ValueError(f"{file} fails to load ({error!r}). Run it alone to see where.") from None
     function = getattr(module, name, None)
     if not callable(function):
-        raise ValueError(f"{file} has no function {name}, which {flag} names. Define it there.")
+        raise ValueError(
+            f"{file} has no function or class {name}, which {flag} names. Define it there."
+        )
     return function
 
 
@@ -68,10 +70,8 @@ def fingerprint(entry: str) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def fingerprints(tools: tuple[str, ...], reward_function: str | None) -> dict[str, str]:
-    """Hash all of a run's user code, by entry."""
-    entries = [*tools, reward_function] if reward_function else tools
-    return {entry: fingerprint(entry) for entry in entries}
+def fingerprints(*entries: str | None) -> dict[str, str]:
+    return {entry: fingerprint(entry) for entry in entries if entry}
 
 
 def _source(function: _Function) -> str:

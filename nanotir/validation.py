@@ -66,6 +66,10 @@ def check_settings(cfg: "Config") -> None:
         all(re.match(r"(?s)\w+=.*\{question\}", entry) for entry in cfg.question_templates),
         "write each of --question-templates as DOMAIN=TEXT, as in 'math={question} Box it.'",
     )
+    _require(
+        not cfg.environment or (cfg.tool and cfg.call_format == "hermes" and not cfg.max_age),
+        "--environment does not work with --no-tool, --call-format fenced or --max-age.",
+    )
     highest_bonus = cfg.tool_bonus_cap if cfg.tool_bonus else 0
     _require(
         cfg.wrong_reward + highest_bonus < 1,

@@ -19,7 +19,7 @@ LAYERS = {  # all the others are at 1
     5: "train sft evaluate curate report __main__",
     4: "run reporting curation",
     3: "rl",
-    2: "rollout reward data tools migration",
+    2: "rollout reward data tools environment migration",
 }
 
 

@@ -17,7 +17,7 @@ _MAY_FOLLOW = {
     "system": ("question",),
     "question": ("call", "answer", "end"),
     "call": ("output",),
-    "output": ("call", "answer"),
+    "output": ("call", "answer", "end"),  # an environment may end the episode
     "answer": ("question", "end"),
 }
 _FENCED_CODE = re.compile(r"```(?:python3?|py)?(?:[ \t]*\n|[ \t])(?P<code>.*)```", re.DOTALL | re.I)

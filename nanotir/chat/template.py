@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from nanotir.chat import export, fenced, hermes
 from nanotir.chat.messages import (
+    PYTHON,
     Call,
     Message,
     Schema,
@@ -43,7 +44,7 @@ class Chat:
 
     `examples` are the messages of solved problems, shown before each question. `plain` uses the
     plain dialogue even if there is a chat template. We write `reply_start` for the model.
-    `tools` are the JSON schemas of the named tools beside Python.
+    `tools` are the JSON schemas of the named tools, beside `python` if that is on.
     """
 
     def __init__(
@@ -56,12 +57,13 @@ class Chat:
         reply_start: str = "",
         tools: Sequence[Schema] = (),
         tool_text: tuple[str, str] | None = None,
+        python: bool = True,
     ) -> None:
         if call_format not in ("hermes", "fenced", "none"):
             raise ValueError(f"unknown call format {call_format!r}. Use hermes, fenced or none.")
         if tools and call_format != "hermes":
             raise ValueError("only a hermes call can name a tool. Pass --call-format hermes.")
-        self._tools = [python_tool(tool_text), *tools]
+        self._tools = [python_tool(tool_text), *tools] if python else list(tools)
         names = tool_names(self._tools)
         if len(set(names)) < len(names):
             raise ValueError(f"two tools share a name: {', '.join(names)}. Rename one.")
@@ -335,9 +337,10 @@ class Chat:
     def _template_declares_tools(self) -> bool:
         """Say whether the template asks for <tool_call>, and shows each named tool."""
         prompt = self._try_template([_QUESTION], self._tools)
-        for tool in self._tools[1:]:
+        for tool in self._tools:
             others = [other for other in self._tools if other is not tool]
-            if self._try_template([_QUESTION], others) == prompt:
+            is_named = tool["function"]["name"] != PYTHON
+            if is_named and self._try_template([_QUESTION], others) == prompt:
                 return False
         return "<tool_call>" in prompt
 
@@ -362,7 +365,7 @@ class Chat:
             start = text.rfind("<tool_call>", 0, text.index(_CODE_MARK))
             own_call, closing_tag, after = text[start:].partition("</tool_call>")
             self._xml = "<function=" in own_call
-            call = hermes.find_call(own_call + closing_tag, self._tools, self._xml, False)
+            call = hermes.find_call(own_call + closing_tag, [python_tool()], self._xml, False)
             is_readable = call is not None and call.code == _CODE_MARK
         else:  # it renders no calls, so the prompt's example is all there is to go by
             self._xml = "<function=" in prompt

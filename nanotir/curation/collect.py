@@ -13,7 +13,7 @@ from nanotir.data import Problem, load_trajectories
 from nanotir.ranks import share, stoppable
 from nanotir.readers.messages import trajectory_from_row
 from nanotir.recipes import Config
-from nanotir.rl.grading import Group, Verdict, judge_all, load_reward_function, report_failures
+from nanotir.rl.grading import Group, Verdict, judge_all, report_failures
 from nanotir.rl.sweep import Row, sweep, write_rows
 from nanotir.rollout import Episode
 from nanotir.run.agent import load_agent, load_chat, load_toolbox, start_sandbox, with_prompt_for
@@ -76,7 +76,6 @@ def _served_outcomes(
     settings = {"model": cfg.model, "temperature": cfg.temperature, "extra_body": args.extra_body}
     server = Server(args.base_url, settings, args.retries, args.request_timeout)
     toolbox = load_toolbox(cfg)
-    load_reward_function(cfg.reward_function)  # A mistake in it should show before any long work.
     print(
         f"Teacher: {cfg.model} at {server.address}, with --max-response-tokens "
         f"{cfg.max_response_tokens} --max-calls {cfg.max_calls} --sampler-batch {cfg.sampler_batch}"
@@ -167,7 +166,7 @@ def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Row:
     row: Row = {"messages": _messages(problem, episode)}
     # SFT grades a row again if it has an answer, and knows only the strict rule for maths. So an
     # episode that was graded by another rule goes without its answer.
-    graded_strictly = problem.domain != "science" and not cfg.reward_function
+    graded_strictly = problem.domain != "science" and not (cfg.reward_function or cfg.environment)
     if graded_strictly and problem.answer:
         row["answer"] = problem.answer
     row["domain"] = problem.domain
@@ -176,10 +175,11 @@ def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Row:
 
 def _messages(problem: Problem, episode: Episode) -> list[Row]:
     """Return the episode as OpenAI-style messages, which belong to no call format."""
-    messages: list[Row] = [{"role": "user", "content": problem.question}]
+    messages: list[Row] = [{"role": "user", "content": problem.question + episode.observation}]
     for call in episode.calls:
         arguments = {"code": call.code} if call.name == PYTHON else call.arguments
         messages.append(named_call_message(call.prose, call.name, arguments))
         messages.append({"role": "tool", "content": call.output})
-    messages.append({"role": "assistant", "content": episode.reply})
+    if episode.stop != "done":
+        messages.append({"role": "assistant", "content": episode.reply})
     return messages

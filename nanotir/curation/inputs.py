@@ -12,7 +12,13 @@ from nanotir.recipes import Config
 def distinct_problems(source: str, limit: int | None, cfg: Config) -> tuple[list[Problem], str]:
     """Return the first problem with each question, and a hash of the raw rows and the limit."""
     digest = Digest([limit, cfg.columns])
-    problems = load_problems(source, cfg.columns, skip_bad_rows=True, on_row=digest.add)
+    problems = load_problems(
+        source,
+        cfg.columns,
+        skip_bad_rows=True,
+        on_row=digest.add,
+        for_environment=bool(cfg.environment),
+    )
     distinct, dropped = choose_problems(problems[:limit])
     report_selection(f"Problems in {source}", len(distinct), dropped)
     return distinct, str(digest)

@@ -6,6 +6,7 @@ from typing import Any
 
 Row = dict[str, Any]
 
+WHOLE_ROW = "=row"  # under this key a row holds itself, with its column names as they were written
 GROUND_TRUTH = "reward_model.ground_truth"  # where verl keeps an answer or a program's tests
 
 # Column names match in any letter case, and a dot steps into a nested value. The first name that a
@@ -122,7 +123,8 @@ def check_storable(fields: dict[str, Any]) -> dict[str, Any]:
 
 def missing_field_error(field: str, row: Row) -> ValueError:
     """Return the error for a row that lacks `field`, which says how to supply it."""
+    columns = [name for name in row if name != WHOLE_ROW]
     return ValueError(
         f"no {field}. Put it under one of {KNOWN_NAMES[field][:5]}, or name its column with "
-        f"--columns {field}=NAME. This row has {list(row)}; docs/data.md shows how to convert one."
+        f"--columns {field}=NAME. This row has {columns}; docs/data.md shows how to convert one."
     )

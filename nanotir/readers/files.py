@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .columns import Row, lookup, named_key, parse_columns
+from .columns import WHOLE_ROW, Row, lookup, named_key, parse_columns
 from .hub import read_hub
 from .json_rows import read_json
 from .tables import read_table
@@ -52,7 +52,7 @@ def convert_rows(
             row = _as_row(value)
             if on_row:
                 on_row(row)
-            chosen = {}
+            chosen = {WHOLE_ROW: value}
             for field, name in named_columns.items():
                 if name.split(".")[0] in row:
                     chosen[named_key(field)] = lookup(row, name)

@@ -1,8 +1,11 @@
 """Recognise a question again, however it was typed, and whatever instructions stand around it."""
 
+import hashlib
+import json
 import re
 import unicodedata
 from collections.abc import Collection
+from typing import Any
 
 # White space, and the marks that LaTeX puts around maths: $ \( \) \[ \]
 _SPACES_AND_MATHS_MARKS = re.compile(r"\s|\$|\\[()\[\]]")
@@ -38,6 +41,10 @@ def is_among(question: str, keys: Collection[str]) -> bool:
 def repeat_marks(question: str, answer: str) -> set[tuple[str, ...]]:
     """Return what a repeat has one of. "1 2/3" and "12/3" share a key, but not their answer."""
     return {(" ".join(question.split()),), (question_key(question), answer)}
+
+
+def row_hash(row: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(row, sort_keys=True).encode()).hexdigest()
 
 
 def squeezed(text: str) -> str:

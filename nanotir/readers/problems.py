@@ -5,9 +5,9 @@ from typing import Any
 
 from .answers import is_worked_solution, read_answer
 from .code_tests import example_test, read_tests, starter_code
-from .columns import Row, check_storable, get_field, missing_field_error
+from .columns import WHOLE_ROW, Row, check_storable, get_field, missing_field_error
 from .domains import read_domain
-from .questions import CHOICE_LETTERS, read_choices, read_question
+from .questions import CHOICE_LETTERS, question_as_written, read_choices, read_question
 from .units import move_power_of_ten, read_unit
 
 # What a spreadsheet calls the row that sums up its columns: "Total", "Grand total (12 rows):".
@@ -51,6 +51,15 @@ def problem_from_row(row: Row) -> dict[str, Any]:
             'other than "math".'
         )
     return check_storable({"question": question, "answer": answer, "domain": domain, "tests": None})
+
+
+def task_from_row(row: Row) -> dict[str, Any]:
+    """Return an environment's problem. Only its question is shown, and `reset` may supply that."""
+    is_curated = row.get("domain") == "environment" and "row" in row  # as we write such a problem
+    whole = row["row"] if is_curated else row[WHOLE_ROW]
+    answer = str(row.get("answer", ""))
+    fields = {"question": question_as_written(row), "answer": answer, "domain": "environment"}
+    return check_storable(fields | {"row": dict(whole)})
 
 
 def _refuse_summary_row(row: Row) -> None:

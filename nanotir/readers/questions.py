@@ -28,11 +28,7 @@ _INSTRUCTION_WORDS = ("step by step", "Remember", "*user")  # each pattern has o
 
 def read_question(row: Row, choices: list[str], unit: str) -> str:
     """Return the question as the model will see it, with these choices and this unit."""
-    question = lookup(row, "question.stem") or get_field(row, "question")  # ARC has a stem
-    turns = parse_if_json(question)
-    if isinstance(turns, list) and turns and isinstance(turns[0], dict):
-        question = _user_message(turns)
-    question = strip_instructions(as_text(question)).strip()
+    question = strip_instructions(question_as_written(row)).strip()
     if not question:
         raise missing_field_error("question", row)
 
@@ -49,8 +45,12 @@ def read_question(row: Row, choices: list[str], unit: str) -> str:
     return question
 
 
-def _user_message(turns: list[Any]) -> Any:
-    """Return the content of the one turn of a prompt that is not a system message."""
+def question_as_written(row: Row) -> str:
+    """Return a row's question or, of a prompt's turns, the one that is no system message."""
+    question = lookup(row, "question.stem") or get_field(row, "question")  # ARC has a stem
+    turns = parse_if_json(question)
+    if not (isinstance(turns, list) and turns and isinstance(turns[0], dict)):
+        return as_text(question)
     asked = []
     for turn in turns:
         is_system = lookup(turn, "role") == "system" or lookup(turn, "from") == "system"
@@ -58,7 +58,7 @@ def _user_message(turns: list[Any]) -> Any:
             asked.append(turn)
     if len(asked) != 1:
         raise ValueError(f"the prompt has {len(asked)} turns. A problem is one user message.")
-    return lookup(asked[0], "content") or lookup(asked[0], "value")
+    return as_text(lookup(asked[0], "content") or lookup(asked[0], "value"))
 
 
 def strip_instructions(question: str) -> str:

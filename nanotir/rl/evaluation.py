@@ -7,13 +7,15 @@ from statistics import fmean
 from typing import Any
 
 from nanotir.data import Problem
+from nanotir.environment import Environment, load_class
 from nanotir.graders import final_answer, same_answer
 from nanotir.ranks import share
 from nanotir.recipes import Config
 from nanotir.rl.compare import interval
-from nanotir.rl.grading import Grader, Group, Verdict, as_groups, report_failures
+from nanotir.rl.grading import FIRST_TIMEOUTS, Grader, Group, Verdict, as_groups, report_failures
 from nanotir.rl.metrics import episode_metrics, episode_record
 from nanotir.rollout import Agent, Episode, rollout
+from nanotir.user_thread import OutOfTime
 
 _Watch = Callable[[str, Episode], None]  # sees each episode as it ends, with its question
 
@@ -70,18 +72,44 @@ def sample_k_each(
 
     def sample_my_part(part: slice) -> list[tuple[Episode, Verdict]]:
         questions = [cfg.phrase(problem.question, problem.domain) for problem in asked[part]]
+        indices = range(skipped * k, skipped * k + len(asked))[part]
+        environments = []
+        if cfg.environment:  # the episodes of a group get one seed, and so start alike
+            seeds = [f"{options['seed']} {index // k}" for index in indices]
+            environments = _open_environments(agent, asked[part], seeds, cfg)
+            questions = [
+                text + one.observation for text, one in zip(questions, environments, strict=True)
+            ]
 
         def on_end(place: int, episode: Episode) -> None:
+            if environments:
+                episode.observation = environments[place].observation
             grader.add(place, episode)
             if watch:
                 watch(questions[place], episode)
 
-        first = skipped * k + part.start
-        with Grader(asked[part], agent.sandbox, cfg) as grader:
-            rollout(agent, questions, first_index=first, stride=part.step, on_end=on_end, **options)
+        with Grader(asked[part], agent.sandbox, cfg, environments) as grader:
+            numbering: Any = {"first_index": indices.start, "stride": indices.step}
+            rollout(agent, questions, on_end=on_end, toolboxes=environments, **numbering, **options)
             return grader.results()
 
     return as_groups(problems, share(len(asked), sample_my_part))
+
+
+def _open_environments(
+    agent: Agent, problems: list[Problem], seeds: list[str], cfg: Config
+) -> list[Environment]:
+    make_instance = load_class(cfg.environment or "")
+    environments = [Environment(agent.toolbox, seed, cfg.reward_timeout) for seed in seeds]
+    for problem, environment in zip(problems, environments, strict=True):
+        if all(isinstance(one.failure, OutOfTime) for one in environments[:FIRST_TIMEOUTS]):
+            environment.fail(OutOfTime())  # an outage, and the rest would take hours
+            continue
+        environment.reset(make_instance, problem.row or {})
+        question = cfg.phrase(problem.question, problem.domain) + environment.observation
+        if len(agent.chat.prompt(question)) > cfg.max_prompt_tokens:
+            environment.fail(ValueError("with reset's text, a prompt is over --max-prompt-tokens"))
+    return environments
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
@@ -99,8 +127,8 @@ def _known_spelling(answer: str, known: list[str]) -> str:
 
 def _vote(group: Group) -> float:
     """Return one problem's maj@k."""
-    if group.problem.tests is not None:  # programs cannot be pooled, so this is one sample's chance
-        return fmean(group.correct)
+    if group.problem.tests is not None or group.problem.row is not None:
+        return fmean(group.correct)  # programs and final states cannot vote
     # The verdicts decide what is right, since --reward-function may refuse even the gold answer.
     right_votes = sum(group.correct)
     if right_votes == 0:

@@ -7,16 +7,18 @@ import inspect
 import math
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
 from nanotir.chat import PYTHON
 from nanotir.data import Problem
+from nanotir.environment import Environment
 from nanotir.errors import TrainingError
 from nanotir.ranks import own_cores
 from nanotir.recipes import Config
@@ -28,11 +30,11 @@ from nanotir.user_thread import OutOfTime, user_thread
 
 RewardFunction = Callable[[Problem, Episode], bool | float]
 
-_FIRST_TIMEOUTS = 3  # if a batch begins with this many, its other episodes are not tried
+FIRST_TIMEOUTS = 3  # if a batch begins with this many, its other episodes are not tried
 
 
 class RewardOutage(TrainingError):
-    """The user's reward function has failed on every episode of a batch."""
+    """The user's reward function or environment has failed on every episode of a batch."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,23 @@ def as_groups(problems: list[Problem], judged: list[tuple[Episode, Verdict]]) ->
 class Grader:
     """Grades an episode of each of `problems`: ours at once, while others are still generated."""
 
-    def __init__(self, problems: list[Problem], sandbox: Sandbox, cfg: Config) -> None:
+    def __init__(
+        self,
+        problems: list[Problem],
+        sandbox: Sandbox,
+        cfg: Config,
+        environments: Sequence[Environment] = (),
+    ) -> None:
         self._problems = problems
         self._sandbox = sandbox
         self._cfg = cfg
-        self._own = load_reward_function(cfg.reward_function, cfg.reward_timeout)
+        # If the user's code grades, it has a function for each episode.
+        own = (
+            load_function("--reward-function", cfg.reward_function) if cfg.reward_function else None
+        )
+        self._own: list[RewardFunction] = [partial(one.reward, own) for one in environments]
+        if own and not environments:
+            self._own = [partial(_awaited, own, cfg.reward_timeout)] * len(problems)
         self._threads = ThreadPoolExecutor(own_cores())  # our graders wait for other processes
         self._episodes: dict[int, Episode] = {}
         self._verdicts: dict[int, Future[Verdict]] = {}
@@ -96,7 +110,7 @@ class Grader:
     def add(self, place: int, episode: Episode) -> None:
         """Take the finished episode of `problems[place]`."""
         self._episodes[place] = episode
-        if self._own is None:
+        if not self._own:
             self._verdicts[place] = self._threads.submit(
                 judge, self._problems[place], episode, self._sandbox, wrong=self._cfg.wrong_reward
             )
@@ -105,11 +119,11 @@ class Grader:
         """Return each problem's episode with its verdict, once all are graded."""
         places = range(len(self._problems))
         episodes = [self._episodes[place] for place in places]
-        if self._own is None:
+        if not self._own:
             verdicts = [self._verdicts[place].result() for place in places]
         else:
-            asked = list(zip(self._problems, episodes, strict=True))
-            verdicts = _judge_in_turn(asked, self._sandbox, self._own, self._cfg)
+            asked = list(zip(self._problems, episodes, self._own, strict=True))
+            verdicts = _judge_in_turn(asked, self._sandbox, self._cfg)
         return list(zip(episodes, verdicts, strict=True))
 
 
@@ -122,16 +136,13 @@ def judge_all(asked: list[tuple[Problem, Episode]], sandbox: Sandbox, cfg: Confi
 
 
 def _judge_in_turn(
-    asked: list[tuple[Problem, Episode]],
-    sandbox: Sandbox,
-    reward_function: RewardFunction,  # it may not be safe to call from several threads
-    cfg: Config,
+    asked: list[tuple[Problem, Episode, RewardFunction]], sandbox: Sandbox, cfg: Config
 ) -> list[Verdict]:
-    """Call the user's function on one episode after another, each within --reward-timeout."""
+    """Call the user's function, which may not be thread-safe, on one episode after another."""
     too_slow = Verdict(cfg.wrong_reward, f"it took over --reward-timeout {cfg.reward_timeout:g}")
     verdicts: list[Verdict] = []
-    for problem, episode in asked:
-        if verdicts == [too_slow] * _FIRST_TIMEOUTS:  # an outage, and the rest would take hours
+    for problem, episode, reward_function in asked:
+        if verdicts == [too_slow] * FIRST_TIMEOUTS:  # an outage, and the rest would take hours
             return [too_slow] * len(asked)
         try:
             with _time_limit(cfg.reward_timeout):
@@ -192,24 +203,17 @@ def report_failures(verdicts: list[Verdict], cfg: Config) -> None:
     if not failures:
         return
     summary = f"the grader failed on {len(failures)} of {len(verdicts)} episodes: {failures[0]}"
-    if cfg.reward_function and len(failures) == len(verdicts):
-        raise RewardOutage(f"{summary}. Fix --reward-function, and run this again.")
+    if (cfg.reward_function or cfg.environment) and len(failures) == len(verdicts):
+        flag = "--environment" if cfg.environment else "--reward-function"
+        raise RewardOutage(f"{summary}. Fix {flag}, and run this again.")
     tqdm.write(f"warning: {summary}. They count as wrong.")
 
 
-def load_reward_function(name: str | None, timeout: float = math.inf) -> RewardFunction | None:
-    """Return the function that "FILE.py:NAME" names. An async one has `timeout` seconds."""
-    if name is None:
-        return None
-    function = load_function("--reward-function", name)
-
-    def awaited(problem: Problem, episode: Episode) -> Any:
-        score = function(problem, episode)
-        if inspect.isawaitable(score):
-            return user_thread().submit(lambda: score, timeout).result()
-        return score
-
-    return awaited
+def _awaited(function: RewardFunction, timeout: float, problem: Problem, episode: Episode) -> Any:
+    score = function(problem, episode)
+    if inspect.isawaitable(score):
+        return user_thread().submit(lambda: score, timeout).result()
+    return score
 
 
 def _judge_answer(problem: Problem, episode: Episode, wrong: float) -> Verdict:

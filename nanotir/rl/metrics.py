@@ -127,7 +127,7 @@ def tool_use(episodes: Sequence[Episode]) -> dict[str, Any]:
         if episode.calls:
             lengths_before_call.append(lengths[0])
     return {
-        "tokens_per_turn": fmean(turn_lengths),
+        "tokens_per_turn": fmean(turn_lengths) if turn_lengths else 0.0,
         "tokens_before_call": fmean(lengths_before_call) if lengths_before_call else 0.0,
         "response_tokens": fmean(episode.response_length for episode in episodes),
         "tool_calls": len(calls) / len(episodes),
@@ -161,6 +161,7 @@ def episode_record(
         "question": problem.question,
         "answer": problem.answer,
         "domain": problem.domain,
+        "row": problem.row,
         "correct": verdict.correct,
         "grader_failure": verdict.failure,
         "response": chat.decode(episode.tokens[episode.prompt_length :]),

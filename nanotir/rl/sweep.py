@@ -37,7 +37,7 @@ _BATCHES_PER_CHUNK = 4  # Each rank samples about this many full batches between
 _SHAPING_SETTINGS = (
     "model dtype seed temperature tool tools call_format system_prompt no_tool_prompt "
     "plain_dialogue reply_start max_response_tokens max_calls budget_notice tool_timeout "
-    "max_tool_output reward_function question_templates tool_text"
+    "max_tool_output reward_function question_templates tool_text environment"
 ).split()
 
 
@@ -116,7 +116,7 @@ class Progress:
         self.entries: list[Row] = saved[1:]
 
         self._header = {name: getattr(cfg, name) for name in _SHAPING_SETTINGS}
-        self._header["files"] = fingerprints(cfg.tools, cfg.reward_function)
+        self._header["files"] = fingerprints(*cfg.tools, cfg.environment, cfg.reward_function)
         self._header["inputs"] = inputs
         self._header["format_version"] = migration.FORMAT_VERSION
         if self.entries:  # With no work in it, the file binds nobody.

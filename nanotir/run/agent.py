@@ -11,15 +11,16 @@ from typing import Any
 
 from nanotir.chat import Chat
 from nanotir.data import Problem
+from nanotir.environment import declared_tools
 from nanotir.model_checks import check_model
 from nanotir.ranks import RANK, best_device, check_gpu, compute_dtype, own_cores
 from nanotir.recipes import Config
-from nanotir.rl.grading import load_reward_function
 from nanotir.rollout import Agent
 from nanotir.sampler import Sampler, TransformersSampler, VllmSampler
 from nanotir.sampler.vllm_setup import why_not_vllm
 from nanotir.sandbox import Sandbox
 from nanotir.tools import Toolbox, load_tools
+from nanotir.user_code import load_function
 
 _ASKS_FOR_PROGRAM = "For a programming task, end with the whole program in a python fence."
 
@@ -45,14 +46,18 @@ def load_chat(cfg: Config, examples: Sequence[dict[str, Any]] = ()) -> Chat:
     check_gpu()
     check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens, packed=False)
     schemas = load_toolbox(cfg).schemas
-    load_reward_function(cfg.reward_function)  # a mistake in it should show before any long work
     return Chat(cfg.model, examples=examples, tools=schemas, **cfg.prompting())
 
 
 def load_toolbox(cfg: Config) -> Toolbox:
-    """Load the functions of --tools. With --no-tool there are none."""
+    """Load all the user's code, so that a mistake shows before any long work. Return its tools."""
+    if cfg.reward_function:
+        load_function("--reward-function", cfg.reward_function)
+    methods = declared_tools(cfg.environment, not cfg.reward_function) if cfg.environment else None
     entries = cfg.tools if cfg.tool else ()
-    return load_tools(entries, timeout=cfg.tool_timeout, max_output=cfg.max_tool_output)
+    return load_tools(
+        entries, timeout=cfg.tool_timeout, max_output=cfg.max_tool_output, methods=methods
+    )
 
 
 def load_agent(cfg: Config, chat: Chat, problems: Iterable[Problem] = ()) -> Agent:

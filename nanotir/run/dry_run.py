@@ -70,7 +70,7 @@ def _sample(items: list[Any]) -> list[Any]:
 
 def _check_gold(name: str, problems: list[Problem]) -> None:
     """Print how many gold answers the grader can read, and the first that it cannot."""
-    answers = [problem.answer for problem in problems if problem.tests is None]
+    answers = [problem.answer for problem in problems if problem.answer and not problem.row]
     if not answers:
         return
     sample = _sample(answers)

@@ -21,6 +21,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -83,7 +84,9 @@ class RunLog:
 
     def load(self, setting: str, cfg: Config) -> dict[str, list[Any]]:
         """Read the sources that "problems", "eval_problems" or "trajectories" names."""
-        load: Any = load_trajectories if setting == "trajectories" else load_problems
+        load: Any = partial(load_problems, for_environment=bool(cfg.environment))
+        if setting == "trajectories":
+            load = load_trajectories
         sources = getattr(cfg, setting) or ()
         digest = Digest()
         loaded = {}
@@ -103,7 +106,7 @@ class RunLog:
         for tracker in cfg.trackers:
             if find_spec(tracker) is None:
                 raise ValueError(f"--trackers {tracker} needs its package: pip install {tracker}")
-        self._code = fingerprints(cfg.tools, cfg.reward_function)
+        self._code = fingerprints(*cfg.tools, cfg.environment, cfg.reward_function)
         if not self.saved:
             return
 
@@ -174,11 +177,12 @@ class RunLog:
                 self._trackers = _start_trackers(cfg, self.folder, str(run_id))
         gather(None)  # wait until the folder is ready
 
-    def expect_edit(self, entry: str) -> None:
-        """Let the run resume although the code of this "FILE.py:NAME" will have changed."""
+    def expect_edit(self, *entries: str | None) -> None:
+        """Let the run resume although the code of each "FILE.py:NAME" will have changed."""
         if RANK == 0:
             config = read_json_object(self.folder / "config.json")
-            del config["code"][entry]
+            for entry in entries:
+                config["code"].pop(entry, None)
             write_json_object(self.folder / "config.json", config)
 
     def rewind(self, step: int) -> None:

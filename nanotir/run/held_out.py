@@ -1,8 +1,9 @@
 """Which problems a run trains on, and which it holds out for evaluation."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from nanotir.chat import Chat
@@ -30,7 +31,17 @@ def without_stand_ins(cfg: Config) -> Config:
 
 
 def question_keys(problems: list[Problem]) -> set[str]:
-    return {question_key(problem.question) for problem in problems}
+    return set().union(*_keys_of_each(problems))
+
+
+def _keys_of_each(problems: list[Problem]) -> list[set[str]]:
+    """A problem is known by its identity, and by its question too if no other has that."""
+    counts = Counter(problem.question for problem in problems)
+    keys = []
+    for problem in problems:
+        own_question = problem.question if counts[problem.question] == 1 else problem.identity
+        keys.append({question_key(text) for text in {problem.identity, own_question}})
+    return keys
 
 
 def question_hashes(questions: Iterable[str]) -> set[str]:
@@ -46,7 +57,8 @@ def sft_hashes(trajectories: list[Trajectory], held_out: set[str]) -> set[str]:
 
 
 def _unseen(problems: list[Problem], seen: set[str]) -> list[Problem]:
-    return [problem for problem in problems if _hash(question_key(problem.question)) not in seen]
+    pairs = zip(problems, _keys_of_each(problems), strict=True)
+    return [problem for problem, keys in pairs if seen.isdisjoint(map(_hash, keys))]
 
 
 def unseen_sets(sets: _Sets, model: str, seen: set[str]) -> _Sets:
@@ -79,8 +91,8 @@ def _hash(key: str) -> str:
 
 def read_stored_problems(file: Path) -> list[Problem]:
     """Read problems that a run wrote, as they are, whatever the readers have learnt since."""
-    rows = read_json_lines(file)
-    return [Problem(row["question"], row["answer"], row["domain"], row["tests"]) for row in rows]
+    names = [field.name for field in fields(Problem)]
+    return [Problem(*map(row.get, names)) for row in read_json_lines(file)]
 
 
 def split_problems(
@@ -98,8 +110,7 @@ def split_problems(
         return chosen, []
     own_part = read_stored_problems(log.folder / "held_out.jsonl")  # a run keeps its split
     own_part = own_part or _draw_tenth(_unseen(chosen, log.trained_on), cfg.problems)
-    keys = question_keys(own_part)
-    return [problem for problem in chosen if not is_among(problem.question, keys)], own_part
+    return choose_problems(chosen, question_keys(own_part))[0], own_part
 
 
 def _draw_tenth(problems: list[Problem], source: str) -> list[Problem]:
@@ -117,4 +128,4 @@ def _draw_tenth(problems: list[Problem], source: str) -> list[Problem]:
         "on all of them, pass --eval-problems FILE or --eval-problems None."
     )
     # The draw is not by --seed, so that runs can be compared.
-    return sorted(problems, key=lambda problem: _hash(question_key(problem.question)))[:count]
+    return sorted(problems, key=lambda problem: _hash(question_key(problem.identity)))[:count]

@@ -102,7 +102,7 @@ class Pipeline:
         """Return the problems for RL. With --filter-k, those that the policy sometimes solves."""
         cfg, file = self.cfg, self.log.folder / "filtered.jsonl"
         self.log.trained_on |= held_out.question_hashes(
-            problem.question for problem in self._problems
+            text for problem in self._problems for text in {problem.question, problem.identity}
         )
         if not cfg.filter_k:
             return self._problems
@@ -259,7 +259,12 @@ def sft_alone(make_examples: _MakeExamples, sft: _Sft, cfg: Config, argv: Sequen
             chat = Chat(cfg.model, tools=load_toolbox(cfg).schemas, **cfg.prompting())
             log.trained_on = saved_model.trained_questions(cfg.model)
             if cfg.hold_out:  # as train.py would, so that it can go on from this model
-                problems = load_problems(cfg.problems, cfg.columns, skip_bad_rows=True)
+                problems = load_problems(
+                    cfg.problems,
+                    cfg.columns,
+                    skip_bad_rows=True,
+                    for_environment=bool(cfg.environment),
+                )
                 eval_problems += held_out.split_problems(problems, eval_problems, chat, cfg, log)[1]
             held_out_keys = held_out.question_keys(eval_problems)
             examples = make_examples(trajectories, chat, held_out_keys, cfg)
@@ -310,7 +315,7 @@ def _working(log: RunLog, cfg: Config, argv: Sequence[str]) -> Iterator[None]:
             yield
     except FORESEEN as error:
         if isinstance(error, RewardOutage):
-            log.expect_edit(str(cfg.reward_function))
+            log.expect_edit(cfg.reward_function, cfg.environment)
         error.add_note(how_to_resume)
         raise
 

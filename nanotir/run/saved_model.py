@@ -35,7 +35,7 @@ _CARD = """\
 
 nanotir trained this model, with the recipe `{cfg.recipe}`. To run it with its tools:
 
-    nanotir evaluate --model THIS_FOLDER --ask "What is 12 * 34?"
+    nanotir evaluate --model THIS_FOLDER {task}
 
 Its call format is `{call_format}`, and its tools are: {tools}. An episode has up to
 {cfg.max_calls} calls and {cfg.max_response_tokens} tokens. The chat template adds this prompt:
@@ -57,11 +57,8 @@ _TEMPLATES_NOTE = "Put each question into one of the `question_templates` in nan
 def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config, trained_on: set[str]) -> None:
     """Write a plain Hugging Face folder, with the settings that shaped the policy's episodes."""
     settings = {name: getattr(cfg, name) for name in _EPISODE_SETTINGS}
-    settings["tools"] = {}  # the hash of each one's file, by "FILE.py:NAME"
-    for entry in cfg.tools:
-        file, _, name = entry.rpartition(":")
-        place = Path(file).resolve() if Path(file).is_file() else file
-        settings["tools"][f"{place}:{name}"] = fingerprint(entry)
+    settings["tools"] = _hashes_by_place(cfg.tools)
+    settings["environment"] = _hashes_by_place([cfg.environment] if cfg.environment else [])
 
     def amend(unfinished: Path) -> None:
         write_json_object(unfinished / "nanotir.json", settings)
@@ -75,10 +72,19 @@ def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config, trained_on
     policy.save(folder, chat.tokenizer, chat.stop_ids, amend)
 
 
+def _hashes_by_place(entries: Sequence[str]) -> dict[str, str]:
+    hashes = {}
+    for entry in entries:
+        file, _, name = entry.rpartition(":")
+        place = Path(file).resolve() if Path(file).is_file() else file
+        hashes[f"{place}:{name}"] = fingerprint(entry)
+    return hashes
+
+
 def write_model_card(folder: Path, cfg: Config, scores: dict[str, Any] | None = None) -> None:
     """Write the README.md of a saved model. Sources are named without the folders they lie in."""
     prompting = cfg.prompting()
-    tools = ["Python", *(entry.rpartition(":")[2] for entry in cfg.tools)] if cfg.tool else []
+    tools = [entry.rpartition(":")[2] for entry in (cfg.environment or "Python", *cfg.tools)]
     table = "It has not been scored."
     if scores:
         table = results_table({Path(name).name: one for name, one in scores["sets"].items()})
@@ -86,7 +92,8 @@ def write_model_card(folder: Path, cfg: Config, scores: dict[str, Any] | None = 
         model=Path(cfg.model).name,
         cfg=cfg,
         call_format=prompting["call_format"],
-        tools=", ".join(tools) or "none",
+        tools=", ".join(tools) if cfg.tool else "none",
+        task="--problems FILE" if cfg.environment else '--ask "What is 12 * 34?"',
         prompt=textwrap.indent(prompting["system_prompt"], "    "),
         templates=_TEMPLATES_NOTE if cfg.question_templates else "",
         table=textwrap.indent(table, "    "),
@@ -120,7 +127,9 @@ def config_for_model(model: str, flags: Sequence[str]) -> Config:
     carried = episode_settings(model)
     cfg = parse_config([*flags, f"--model={model}"], carried)
     if cfg.tool and "tools" not in given_settings(flags):
-        cfg = replace(cfg, tools=_carried_tools(model))
+        cfg = replace(cfg, tools=_carried_code(model, "tools"))
+    if "environment" not in given_settings(flags):
+        cfg = replace(cfg, environment=next(iter(_carried_code(model, "environment")), None))
     if RANK == 0:
         origin = "the model's own" if carried else "the defaults"
         print(f"Prompt, call format and budgets: {origin}, unless a flag sets them")
@@ -134,17 +143,17 @@ def _carried(model: str) -> dict[str, Any]:
         return migration.settings_of_model(model)
 
 
-def _carried_tools(model: str) -> tuple[str, ...]:
-    """Return the tools that `model` was trained with, if their files are still as they were."""
-    hashes = _carried(model).get("tools", {})
+def _carried_code(model: str, setting: str) -> tuple[str, ...]:
+    """Return the "tools" or "environment" of `model`, if their files are still as they were."""
+    hashes = _carried(model).get(setting) or {}
     for entry, old_hash in hashes.items():
         file = Path(entry.rpartition(":")[0]).resolve()
         # A model may come from a stranger, so code that has come with it never runs unasked.
         is_users = Path(model).is_dir() and not file.is_relative_to(Path(model).resolve())
         if not (is_users and file.is_file() and fingerprint(entry) == old_hash):
             raise ValueError(
-                f"{model} was trained with the tools {', '.join(hashes)}, which have moved or "
-                "changed. Name them with --tools FILE.py:NAME, or pass a bare --tools for none."
+                f"{model} was trained with the {setting} {', '.join(hashes)}, since moved or "
+                f"changed. Pass --{setting} FILE.py:NAME. A bare --tools gives no tools."
             )
     return tuple(hashes)
 

@@ -1,0 +1,134 @@
+'''--environment: tools with state. Each episode has its own instance of your class.
+
+    class Counter:
+        def reset(self, target, **row):      # gets the columns of the problem's row
+            self.count, self.target = 0, target
+            return f" Reach {target}."       # any text is appended to the question
+
+        def add(self, amount: int) -> int:   # each other public method is a tool; see tools.py
+            """..."""
+            self.count += amount
+            self.done = self.count >= self.target   # if you set it, this ends the episode
+            return self.count
+
+        def get_reward(self):                # the outcome, from the final state
+            return self.count == self.target
+
+But for `done`, this is the convention of TRL's `environment_factory`.
+'''
+
+import copy
+import inspect
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nanotir.tools import Toolbox
+from nanotir.user_code import load_function
+from nanotir.user_thread import OutOfTime, user_thread
+
+_Function = Callable[..., Any]
+
+
+def load_class(entry: str) -> _Function:
+    return user_thread().submit(partial(load_function, "--environment", entry)).result()
+
+
+def declared_tools(entry: str, needs_reward: bool) -> dict[str, _Function]:
+    """Return the tools of a trial instance, or refuse a class that cannot be an environment."""
+    try:
+        instance = user_thread().submit(load_class(entry)).result()
+    except Exception as error:
+        raise ValueError(f"--environment {entry} cannot be made ({error!r}). Fix it.") from None
+    for method in ("reset", "get_reward") if needs_reward else ("reset",):
+        if not hasattr(instance, method):
+            raise ValueError(f"--environment {entry} has no method {method}. See docs/tools.md.")
+    return _tools_of(instance)
+
+
+def _tools_of(instance: Any) -> dict[str, _Function]:
+    # The names come from the class, since a property may fail before `reset`.
+    names = [name for name, _ in inspect.getmembers(type(instance), inspect.isroutine)]
+    public = [name for name in names if name[0] != "_" and name not in ("reset", "get_reward")]
+    return {name: getattr(instance, name) for name in public}
+
+
+class Environment(Toolbox):
+    """One episode's toolbox: that of the run, with the methods of an instance of its own."""
+
+    has_state = True
+
+    def __init__(self, shared: Toolbox, seed: str, timeout: float) -> None:
+        vars(self).update(vars(shared))
+        self.observation = ""  # what `reset` has returned for the model
+        self.failure: BaseException | None = None  # why it could not start
+        self._instance: Any = None
+        self._seconds = timeout  # for `reset` and for the reward
+        own = random.Random(seed)
+        self._random_states = own.getstate(), np.random.RandomState(own.getrandbits(32)).get_state()
+
+    def reset(self, make_instance: _Function, row: dict[str, Any]) -> None:
+        """Make the instance, and reset it."""
+        try:
+            self._instance = self._run(make_instance)
+            text = self._run(partial(self._instance.reset, **copy.deepcopy(row)))
+        except (Exception, SystemExit, OutOfTime) as error:
+            self.fail(error)
+            return
+        methods = _tools_of(self._instance).items()
+        own_tools = {name: partial(self._call, method) for name, method in methods}
+        self._functions = self._functions | own_tools
+        self.observation = "" if text is None else str(text)
+
+    def fail(self, error: BaseException) -> None:
+        """End the episode before its first token. It counts as a failure of the grader."""
+        self.failure, self.done = error, True
+
+    def reward(self, function: _Function | None, problem: Any, episode: Any) -> Any:
+        """Return the outcome: that of a reward `function`, or else the instance's own."""
+        if self.failure:
+            raise self.failure
+        if function is None:
+            return self._run(self._instance.get_reward)
+        episode = copy.copy(episode)  # the original goes to other ranks, and the instance cannot
+        episode.environment = self._instance
+        return self._run(partial(function, problem, episode))
+
+    def _run(self, function: Callable[[], Any]) -> Any:
+        return user_thread().submit(partial(self._call, function), self._seconds).result()
+
+    def _call(self, function: _Function, /, **arguments: Any) -> Any:
+        """Call the user's code, on the user's thread, with this episode's random state."""
+
+        async def awaited(value: Awaitable[Any]) -> Any:
+            with self._noting_done():
+                return await value
+
+        with self._own_randomness(), self._noting_done():
+            value = function(**arguments)
+        return awaited(value) if inspect.isawaitable(value) else value
+
+    @contextmanager
+    def _noting_done(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            done = getattr(self._instance, "done", False)
+            self.done = not callable(done) and bool(done)  # a tool may have that name
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Swap this episode's state into the global generators, so that no other draws from it."""
+        others = random.getstate(), np.random.get_state()
+        random.setstate(self._random_states[0])
+        np.random.set_state(self._random_states[1])
+        try:
+            yield
+        finally:
+            self._random_states = random.getstate(), np.random.get_state()
+            random.setstate(others[0])
+            np.random.set_state(others[1])
