@@ -72,7 +72,6 @@ class Environment(Toolbox):
         self._random_states = own.getstate(), np.random.RandomState(own.getrandbits(32)).get_state()
 
     def reset(self, make_instance: _Function, row: dict[str, Any]) -> None:
-        """Make the instance, and reset it."""
         try:
             self._instance = self._run(make_instance)
             text = self._run(partial(self._instance.reset, **copy.deepcopy(row)))

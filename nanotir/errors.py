@@ -44,5 +44,4 @@ def exit_on_error() -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    """Return the line that a command prints for a foreseen error."""
     return " ".join([f"error: {error}", *getattr(error, "__notes__", ())])

@@ -60,7 +60,6 @@ def locked_folder(folder: Path, owner: Path) -> Iterator[None]:
 
 
 def unfinished_path(target: Path) -> Path:
-    """Return where `write_atomically` keeps `target` while it is being written."""
     return target.with_name(f".{target.name}.partial")
 
 
@@ -78,13 +77,11 @@ def read_json_object(file: Path) -> dict[str, Any]:
 
 
 def write_json_object(file: Path, value: dict[str, Any]) -> None:
-    """Replace `file` with this object."""
     with write_atomically(file) as unfinished:
         unfinished.write_text(json.dumps(value, indent=2))
 
 
 def append_json_line(file: Path, row: Any) -> None:
-    """Add one JSON value to the end of `file`."""
     try:
         with open(file, "a", encoding="utf-8") as stream:
             stream.write(json.dumps(row) + "\n")
@@ -99,7 +96,6 @@ def _cannot_write(file: Path, error: OSError) -> OSError:
 
 
 def write_json_lines(file: Path, rows: Iterable[Any]) -> None:
-    """Replace `file` with one JSON value a line."""
     with write_atomically(file) as unfinished, open(unfinished, "w", encoding="utf-8") as stream:
         for row in rows:
             stream.write(json.dumps(row) + "\n")

@@ -48,7 +48,6 @@ class _Unchecked(Config):
 
 
 def given_settings(argv: Sequence[str]) -> set[str]:
-    """Return the names of the settings that have a flag in `argv`."""
     flags = [word.partition("=")[0] for word in argv if word.startswith("--")]
     names = {flag.removeprefix("--").replace("-", "_") for flag in flags}
     names |= {name.removeprefix("no_") for name in names}  # --no-tool sets `tool`

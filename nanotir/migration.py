@@ -101,14 +101,12 @@ def check_digest(what: str, saved: str | None, today: str, cfg: Config) -> None:
 
 
 def old_notes_file(save: Path) -> Path | None:
-    """Return the file that holds a checkpoint's notes, if an earlier release wrote it."""
     if "notes" in json.loads((save / "progress.json").read_text()):
         return save / "progress.json"
     return save / "notes.npz" if (save / "notes.npz").exists() else None
 
 
 def read_notes(file: Path) -> dict[str, Any]:
-    """Return the notes in an `old_notes_file`."""
     notes = _read_npz(file) if file.suffix == ".npz" else json.loads(file.read_text())["notes"]
     for scale in notes.get("loss_scales", ()):
         if scale:

@@ -105,7 +105,6 @@ def packing_limit(config: Any) -> int:
 
 
 def check_length(tokens: int, limit: int) -> None:
-    """Refuse a sequence that is longer than a model's `packing_limit`."""
     if tokens > limit:
         raise ValueError(
             f"a sequence may not outgrow {limit} tokens, the model's sliding window or the length "

@@ -144,7 +144,6 @@ def _fill(sequences: Sequence[list[int]], max_tokens: int) -> tuple[list[int], l
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:
-    """Count the tokens with which both sequences begin."""
     for position, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return position
@@ -284,7 +283,6 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) 
 
 
 def _choose_kernels(queries: Tensor, keys: Tensor, values: Tensor) -> list[SDPBackend]:
-    """Return the attention kernels that torch may use for one branch."""
     if not queries.is_cuda:
         return [SDPBackend.FLASH_ATTENTION]  # the CPU's own, which takes any dtype
 

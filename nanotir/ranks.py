@@ -85,7 +85,6 @@ def compute_dtype(name: str) -> torch.dtype:
 
 
 def own_cores() -> int:
-    """Return this rank's share of the machine's cores."""
     cores = os.cpu_count() or 1
     if sys.platform == "linux":
         cores = len(os.sched_getaffinity(0))  # those that this process may use
@@ -101,7 +100,6 @@ def gather(value: _Value) -> list[_Value]:
 
 
 def sum_over_ranks(value: float) -> float:
-    """Add up a number that each rank has a part of."""
     return sum(gather(value))
 
 

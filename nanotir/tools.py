@@ -66,7 +66,6 @@ class Toolbox:
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        """What the model is told of each tool."""
         return list(self._schemas.values())
 
     def submit(self, name: str, arguments: dict[str, Any]) -> Future[Result]:
@@ -86,7 +85,6 @@ class Toolbox:
         return future
 
     def _result(self, name: str, done: Future[str]) -> Result:
-        """Turn a finished call's value, or its error, into text."""
         error = done.exception()
         if isinstance(error, OutOfTime):
             message = f"TimeoutError: {name} ran for more than {self._timeout:g} seconds\n"
@@ -130,7 +128,6 @@ def load_tools(
 
 
 def _mistakes(arguments: dict[str, Any], schema: dict[str, Any]) -> list[str]:
-    """List the arguments that are missing, extra or of the wrong type."""
     parameters = schema["function"]["parameters"] | {"additionalProperties": False}
     mistakes = []
     for error in _Validator(parameters).iter_errors(arguments):
@@ -165,7 +162,6 @@ def _as_text(value: Any) -> Any:
 
 
 def _schema(name: str, function: _Function) -> dict[str, Any]:
-    """Describe a function to the model, or say why it cannot be a tool."""
     try:
         _check_signature(function)
         untyped = wraps(function)(lambda: None)  # transformers reads no types in a docstring

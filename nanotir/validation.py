@@ -34,7 +34,6 @@ def setting(default: Any, *, may_change: bool = False, **bounds: float) -> Any:
 
 
 def check_settings(cfg: "Config") -> None:
-    """Raise a ValueError for a value that is out of range, or for two that do not go together."""
     for one in fields(cfg):
         value = getattr(cfg, one.name)
         for item in value if isinstance(value, tuple | list) else [value]:
@@ -150,7 +149,6 @@ def _convert(value: Any, expected: Any) -> Any:
 
 
 def _convert_tuple(value: Any, item_types: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Return a list, a tuple or a single item as a tuple of `item_types`."""
     items = value if isinstance(value, list | tuple) else [value]
     if item_types[-1] is Ellipsis:  # any number of items
         item_types = item_types[:1] * len(items)

@@ -45,7 +45,6 @@ def outside_code(turn: str) -> tuple[str, bool]:
 
 
 def _closing_fence(turn: str, opening: int, fence: re.Pattern[str]) -> re.Match[str] | None:
-    """Find the fence that closes the block at `opening`."""
     # As in Markdown, one that is four spaces deeper belongs to the code, say to a docstring.
     too_deep = _indent_at(turn, opening) + 4
     for match in fence.finditer(turn, opening + 1):

@@ -45,12 +45,10 @@ def python_tool(text: tuple[str, str] | None = None) -> Schema:
 
 
 def call_message(prose: str, code: str) -> Message:
-    """Build an assistant message that calls Python, in the OpenAI style."""
     return named_call_message(prose, PYTHON, {"code": code})
 
 
 def named_call_message(prose: str, name: str, arguments: dict[str, Any]) -> Message:
-    """Build an assistant message that calls any tool, in the OpenAI style."""
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": prose, "tool_calls": [call]}
 

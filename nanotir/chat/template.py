@@ -109,7 +109,6 @@ class Chat:
         self._control_start = re.compile(f"(?={'|'.join(map(re.escape, controls))})(.)", re.DOTALL)
 
     def prompt(self, question: str) -> list[int]:
-        """Build the tokens that come before the model's first turn."""
         tokens, _ = self.encode([*self._examples, {"role": "user", "content": question}])
         return tokens
 

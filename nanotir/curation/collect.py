@@ -51,7 +51,6 @@ def collect(args: argparse.Namespace, cfg: Config) -> None:
 def _local_outcomes(
     problems: list[Problem], digest: str, examples: list[Row], args: argparse.Namespace, cfg: Config
 ) -> list[Row]:
-    """Sample the episodes from weights on this machine."""
 
     def trajectories(group: Group) -> list[Row]:
         outcomes = []
@@ -72,7 +71,6 @@ def _local_outcomes(
 def _served_outcomes(
     problems: list[Problem], examples: list[Row], args: argparse.Namespace, cfg: Config
 ) -> list[Row]:
-    """Ask the server at --base-url for the episodes."""
     settings = {"model": cfg.model, "temperature": cfg.temperature, "extra_body": args.extra_body}
     server = Server(args.base_url, settings, args.retries, args.request_timeout)
     toolbox = load_toolbox(cfg)
@@ -88,7 +86,6 @@ def _served_outcomes(
 def _graded(
     attempts: list[tuple[Problem, teacher.Attempt]], sandbox: Sandbox, cfg: Config
 ) -> list[Row]:
-    """Return the outcome of each of a served teacher's episodes."""
     outcomes = []
     asked = []
     reasonings = []
@@ -115,7 +112,6 @@ def _graded(
 
 
 def _example_messages(source: str | None) -> list[Row]:
-    """Load the worked examples for the teacher's prompt, without their system messages."""
     if not source:
         return []
     messages = []
@@ -162,7 +158,6 @@ def _reads_back(row: Row) -> bool:
 
 
 def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Row:
-    """Return the row of the output file that holds this episode."""
     row: Row = {"messages": _messages(problem, episode)}
     # SFT grades a row again if it has an answer, and knows only the strict rule for maths. So an
     # episode that was graded by another rule goes without its answer.

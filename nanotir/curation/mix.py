@@ -23,7 +23,6 @@ _Marks = set[tuple[str, ...]]
 
 
 def mix_files(args: argparse.Namespace, cfg: Config) -> None:
-    """Join the sources into one set of problems, leaving out all that is in --eval-problems."""
     sources = []
     for argument in args.sources:
         name, quota = _name_and_quota(argument)
@@ -83,7 +82,6 @@ def mix(
 def _candidates(
     problems: list[Problem], taken: _Marks, held_out: list[Problem]
 ) -> tuple[list[Problem], Counter[str]]:
-    """Return the problems that may join the mix, and why the others may not."""
     pairs_by_answer = defaultdict(list)
     for problem in held_out:
         pairs_by_answer[problem.answer].append(_word_pairs(problem.question))

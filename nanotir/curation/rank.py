@@ -33,7 +33,6 @@ _SEPARATOR = "<extra_0>"
 
 
 def rank(args: argparse.Namespace, cfg: Config) -> None:
-    """Score the right trajectories, and write the --top best."""
     trajectories, dropped = right_trajectories(args.trajectories, args.limit, cfg)
     scorer = _load_scorer(args, cfg)
 
@@ -145,7 +144,6 @@ def _question_and_steps(messages: list[_Message]) -> list[_Message]:
 
 
 def _as_text(message: _Message) -> str:
-    """Return a message as plain text, with its code or its tool output in fenced blocks."""
     if message["role"] == "tool":
         return f"```output\n{message['content']}\n```"
     parts = [message["content"]]

@@ -188,7 +188,6 @@ class Server:
         return (await create(**request)).text
 
     def _outage(self, error: Exception) -> ConnectionError:
-        """Make the error that stops the command, with the likeliest way out."""
         status = getattr(error, "status_code", None)
         if status in (401, 403):
             advice = f"Set {_KEY_VARIABLE} to a key that it accepts."
@@ -225,7 +224,6 @@ def _checked_url(base_url: str) -> SplitResult:
 
 
 def _read_turn(body: str, id_prefix: str) -> Turn:
-    """Read a chat completion, or raise _NoCompletion."""
     try:
         # Half of a surrogate pair could not be sent back, so it becomes "?".
         encoded = json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace")
@@ -256,7 +254,6 @@ def _read_turn(body: str, id_prefix: str) -> Turn:
 
 
 def _reasoning_and_text(message: Message) -> tuple[str, str]:
-    """Return what the teacher thought, and what it then said."""
     text = message["content"]
     if isinstance(text, list):  # in parts
         text = "".join(part.get("text", "") for part in text)

@@ -44,7 +44,6 @@ _CALCULATION = re.compile(rf"(?:{_MARKED}|{_WRITTEN}){_RESULT}")
 
 
 def stitch_file(args: argparse.Namespace, cfg: Config) -> None:
-    """Splice calls into the right solutions that have none, and write those that gain a call."""
     trajectories, dropped = right_trajectories(args.trajectories, args.limit, cfg)
     rows = []
     with Sandbox(1, cfg.tool_timeout) as sandbox:
@@ -98,7 +97,6 @@ def _to_python(expression: str) -> str:
 
 
 def _agrees(printed: str, stated: float) -> bool:
-    """Say whether Python printed the stated number, up to floating-point error."""
     try:
         return math.isclose(float(printed), stated, abs_tol=1e-9)
     except ValueError:

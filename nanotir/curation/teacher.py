@@ -68,7 +68,6 @@ class Attempt:
 
 
 def with_reasoning(reasoning: str, text: str) -> str:
-    """Return a turn as a reasoning model writes it."""
     if not reasoning:
         return text
     return f"<think>\n{reasoning}\n</think>\n\n{text}"
@@ -207,7 +206,6 @@ class Teacher:
         raise Fault(CUT_OFF)
 
     def _tool_options(self, calls_made: int) -> dict[str, Any]:
-        """Return the fields of a request that offer the tools."""
         if not self._tools:
             return {}
         if self._cfg.budget_notice and calls_made >= self._cfg.max_calls:

@@ -35,7 +35,6 @@ _Same = Callable[[Any, Any], bool]
 
 
 def main(cpu_seconds: float) -> None:
-    """Reply to each question on stdin, until the caller closes it."""
     print("ready", flush=True)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
@@ -120,7 +119,6 @@ def _estimate(value: Any, seed: int = 0) -> tuple[float, float] | None:
 
 
 def _compare(given_latex: str, gold_latex: str, tolerance: float) -> bool:
-    """Say whether two readable answers are equal."""
     given = _parse(given_latex)
     gold = _parse(gold_latex)
     near = partial(is_close, given=given_latex, gold=gold_latex, tolerance=tolerance)

@@ -65,12 +65,10 @@ def is_indented(code: str) -> bool:
 
 
 def unindent(code: str) -> str:
-    """Take the first line's indent off every line that has it."""
     return _without_margin(code, _indent(code))
 
 
 def defined_names(code: str) -> set[str]:
-    """Return the names that the code defines or assigns to."""
     return _functions(code) | set(_ASSIGNMENT.findall(code))
 
 
@@ -91,12 +89,10 @@ def _replaces_program(code: str, label: str, known_names: set[str], reads_stdin:
 
 
 def _functions(code: str) -> set[str]:
-    """Return the names of the functions and classes that the code defines."""
     return {by_def or by_lambda for by_def, by_lambda in _FUNCTION.findall(code)}
 
 
 def _fences(reply: str) -> list[_Fence]:
-    """Return the reply's fences in order."""
     fences = []
     fence = None  # the one that is open
     for line in reply.replace("\r\n", "\n").split("\n"):
@@ -118,7 +114,6 @@ def _fences(reply: str) -> list[_Fence]:
 
 
 def _opened_by(line: str) -> _Fence | None:
-    """Return the fence that this line opens, if it opens one."""
     match = _OPENING.fullmatch(line)
     if match is None:
         return None
@@ -133,7 +128,6 @@ def _opened_by(line: str) -> _Fence | None:
 
 
 def _indent(code: str) -> str:
-    """Return the indent of the first line that is not blank."""
     leading_space = code[: len(code) - len(code.lstrip())]
     return leading_space.rpartition("\n")[2]
 

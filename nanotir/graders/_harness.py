@@ -122,7 +122,6 @@ def _run_test_code(
 
 
 def _collect_tests(defined: dict[str, Any], tree: ast.Module) -> list[Callable[[], None]]:
-    """Return a call for each test among the functions and classes that the test code defined."""
     used_names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     functions = {node.name: node for node in ast.walk(tree) if isinstance(node, _FunctionNode)}
     unittest = sys.modules.get("unittest")
@@ -185,7 +184,6 @@ def _parametrized_cases(function: Callable[..., Any]) -> list[dict[str, Any]]:
 
 
 def _run_method(test_class: type, name: str) -> None:
-    """Run one test of a class in pytest's style, on a new object."""
     instance = test_class()
     method = getattr(instance, name)
     set_up = getattr(instance, "setup_method", None)
@@ -291,7 +289,6 @@ class _ReplyReader(pickle.Unpickler):
 
 
 def _exception_named(name: str, message: str) -> Exception:
-    """Return the built-in exception with this name, or a plain Exception."""
     if name == "StopIteration":  # it would end a test's loop early
         return Exception()
     kind = getattr(builtins, name, None)
@@ -338,7 +335,6 @@ _kept: dict[int, Any] = {}  # the objects that the tests hold a `_Remote` for, b
 
 
 def _answer_requests(requests: Any, replies: IO[bytes]) -> None:
-    """Make the calls that the tests ask for, until they close the pipe."""
     while requests.peek():
         function, arguments, keywords = _RequestReader(requests).load()
         error = None

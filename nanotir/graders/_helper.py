@@ -28,7 +28,6 @@ _idle_helpers: dict[int, list[_Helper]] = {}  # by our process id: a fork needs 
 
 
 def ask_helper(given: str, gold: str, tolerance: float) -> bool:
-    """Say whether two expressions that `can_parse` are equal."""
     return bool(_ask("compare", given, gold, tolerance))
 
 

@@ -26,7 +26,6 @@ _BRACE = re.compile(r"\\.|[{}]")  # `\\.` steps over an escaped brace
 
 
 def closing_brace(text: str) -> int | None:
-    """Return where the brace that was opened just before the text closes, if it does."""
     depth = 1
     for brace in _BRACE.finditer(text):
         if brace[0] == "{":

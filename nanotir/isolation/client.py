@@ -141,7 +141,6 @@ class Server:
         self._idle = [worker for worker in self._idle if worker in self._workers]
 
     def _start(self) -> None:
-        """Start the server, unless it is running."""
         if self._closed:
             raise RuntimeError("this Sandbox is closed. Make a new one.")
         if self._process and self._process.poll() is None:

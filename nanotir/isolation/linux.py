@@ -219,7 +219,6 @@ def enter_landlock(scratch: str, version: int) -> None:
 
 
 def libc(name: str, *arguments: Any) -> int:
-    """Call a function of the C library, and raise OSError if it fails."""
     c_arguments = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     result = getattr(_LIBC, name)(*c_arguments)
     if result < 0:

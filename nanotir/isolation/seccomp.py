@@ -48,12 +48,10 @@ _SECCOMP_MODE_FILTER = 2
 
 
 def is_available() -> bool:
-    """Say whether we know this processor's system calls."""
     return os.uname().machine in _ARCHITECTURES
 
 
 def enter_seccomp(landlock: int) -> None:
-    """Put this process, and all that it starts, under the filter."""
     column, architecture = _ARCHITECTURES[os.uname().machine]
     # Another architecture's calls have other numbers, so all are denied.
     program = _op(_LOAD, _ARCHITECTURE_AT) + _op(_JUMP_IF_EQUAL, architecture, skip_if=1) + _DENY

@@ -158,7 +158,6 @@ def exit_after(function: Callable[..., int | None], *arguments: Any) -> NoReturn
 
 
 def _namespaces_work() -> bool:
-    """Find out whether this machine allows the namespaces, by trying them in a spare process."""
     if os.fork() == 0:
         exit_after(_try_namespaces)
     _, wait_status = os.wait()

@@ -82,17 +82,14 @@ class Policy:
         return load_checked(name, torch.float32)
 
     def _trained(self) -> dict[str, nn.Parameter]:
-        """Return the weights that the optimizer changes, by name."""
         return dict(self.model.named_parameters())
 
     def reset_optimizer(self, betas: tuple[float, float] = (0.9, 0.999)) -> None:
-        """Start AdamW afresh, with no momentum."""
         self._optimizer = torch.optim.AdamW(
             self._trained().values(), betas=betas, weight_decay=self._weight_decay, fused=True
         )
 
     def set_betas(self, betas: tuple[float, float]) -> None:
-        """Change AdamW's betas, and keep its state."""
         self._optimizer.param_groups[0]["betas"] = betas
 
     def score(

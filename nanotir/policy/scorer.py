@@ -55,7 +55,6 @@ class Scorer(nn.Module):
         return torch.cat(logprobs)[target_of_token], entropy
 
     def read_out(self, states: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        """Turn hidden states into logits, and pass those on to `token_logprobs`."""
         return token_logprobs(self.model.get_output_embeddings()(states), *arguments)
 
 

@@ -23,7 +23,6 @@ _NEXT_STEP = re.compile(r"\n|[a-z\d]\. [A-Z]|\b(?i:so|then|thus|therefore|hence|
 
 
 def read_answer(row: Row) -> str | None:
-    """Return the gold answer, or None if the row has none."""
     answer = _stored_answer(row)
     question = get_field(row, "question")
     if answer is None:
@@ -43,7 +42,6 @@ def read_answer(row: Row) -> str | None:
 
 
 def _stored_answer(row: Row) -> Any:
-    """Return the answer as the row holds it, or None if no column has one."""
     answer = get_field(row, "answer")
     # AQuA's "correct" is the right letter. Elsewhere it is a verdict on a reply: true or false.
     is_verdict = isinstance(answer, bool) and answer is row.get("correct")
@@ -56,7 +54,6 @@ def _stored_answer(row: Row) -> Any:
 
 
 def is_list_of_texts(value: Any) -> bool:
-    """Say whether this is a list of one or more strings."""
     return isinstance(value, list) and bool(value) and all(isinstance(one, str) for one in value)
 
 
@@ -110,7 +107,6 @@ def is_worked_solution(answer: str) -> bool:
 
 
 def _answer_text(answer: Any) -> str:
-    """Write a string or a number as text, and refuse anything else."""
     if isinstance(answer, float) and math.isfinite(answer):
         answer = format(Decimal(repr(answer)), "f")  # 1e-05 -> 0.00001
     text = as_text(str(answer))

@@ -58,7 +58,6 @@ def boxed_answer(solution: str, question: Any) -> str | None:
 
 
 def _find_boxes(text: str) -> list[_Box]:
-    r"""Return every \boxed{} of a text, in order."""
     before, *pieces = text.split("\\boxed{")
     boxes = []
     for piece in pieces:
@@ -69,7 +68,6 @@ def _find_boxes(text: str) -> list[_Box]:
 
 
 def _split_at_closing_brace(text: str) -> tuple[str, str]:
-    """Return what stands inside a brace that opened just before the text, and what follows it."""
     depth = 1
     for token in re.finditer(r"\\.|[{}]", text):  # an escaped brace is one token, and not counted
         if token[0] == "{":

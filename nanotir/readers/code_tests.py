@@ -126,7 +126,6 @@ def _function_name(case: dict[str, Any], row: Row) -> str | None:
 
 
 def _check(tests: Any) -> None:
-    """Refuse tests that could not be run."""
     if not isinstance(tests, dict) or not (tests.get("inputs") or tests.get("test_code")):
         raise ValueError("a code problem's tests need 'inputs' and 'outputs', or 'test_code'.")
     inputs = tests.get("inputs") or []

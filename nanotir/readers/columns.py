@@ -62,7 +62,6 @@ def named_key(field: str) -> str:
 
 
 def get_field(row: Row, field: str) -> Any:
-    """Return a field from the column that --columns named, or else from a known column."""
     key = named_key(field)
     if key in row:
         return row[key]
@@ -70,7 +69,6 @@ def get_field(row: Row, field: str) -> Any:
 
 
 def first_present(row: Row, names: Sequence[str]) -> Any:
-    """Return the value under the first of `names` that the row has, or None."""
     for name in names:
         value = lookup(row, name) if "." in name else row.get(name)
         if value is not None:  # an empty cell must not hand its place to another column
@@ -122,7 +120,6 @@ def check_storable(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def missing_field_error(field: str, row: Row) -> ValueError:
-    """Return the error for a row that lacks `field`, which says how to supply it."""
     columns = [name for name in row if name != WHOLE_ROW]
     return ValueError(
         f"no {field}. Put it under one of {KNOWN_NAMES[field][:5]}, or name its column with "

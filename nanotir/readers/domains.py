@@ -20,7 +20,6 @@ _SCIENCE_SUBJECT = re.compile(r"physics|chemistry|biology|mechanics|magnetism|dy
 
 
 def read_domain(row: Row, has_choices: bool) -> str:
-    """Return the domain of a problem that has no tests, in lower case."""
     if _is_science_set(data_source(row)):
         return "science"
     stated = get_field(row, "domain")
@@ -37,7 +36,6 @@ def data_source(row: Row) -> str:
 
 
 def _is_science_set(name: str) -> bool:
-    """Say whether a data_source is the name of a science set."""
     if "gpqa" in name:
         return True
     without_owner = name.rpartition("/")[2]

@@ -84,7 +84,6 @@ def _cause(error: Exception) -> str:
 
 
 def _report_bad_rows(n_bad: int, n_rows: int, first_bad: str) -> None:
-    """Say how many rows were left out, or raise a ValueError if they are too many."""
     is_tolerated = n_bad <= max(_TOLERATED_BAD_ROWS, _TOLERATED_BAD_SHARE * n_rows)
     if n_bad == n_rows or not is_tolerated:
         raise ValueError(
@@ -121,7 +120,6 @@ def _check_values(container: dict | list, depth: int) -> None:
 
 
 def _read_source(source: Source, named_columns: dict[str, str]) -> Iterator[tuple[str, Any]]:
-    """Yield the place and the content of each row of a file, a folder or a Hub data set."""
     path = Path(source).expanduser()
     if path.exists():
         for file in _data_files(path):
@@ -143,7 +141,6 @@ def _read_source(source: Source, named_columns: dict[str, str]) -> Iterator[tupl
 
 
 def _is_hub_id(name: str) -> bool:
-    """Say whether a name has the form owner/data-set."""
     if name.lower().endswith(_SUFFIXES):
         return False  # "data/train.jsonl" has that form too, but is surely a mistyped path
     return re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
@@ -166,7 +163,6 @@ def _read_file(file: Path, named_columns: dict[str, str]) -> Iterator[tuple[str,
 
 
 def _read_parquet(file: Path) -> Iterator[tuple[str, Any]]:
-    """Yield the place and the content of each row of a parquet file."""
     import pyarrow.parquet  # slow to import, and needed only here
 
     number = 0

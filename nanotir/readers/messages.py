@@ -46,7 +46,6 @@ _KNOWN_FIELDS = {
 
 
 def trajectory_from_row(row: Row) -> dict[str, Any]:
-    """Return the messages and the gold answer of one row."""
     answer = read_answer(row)
     stored_messages = parse_if_json(get_field(row, "messages"))
     if stored_messages is None:
@@ -72,7 +71,6 @@ def trajectory_from_row(row: Row) -> dict[str, Any]:
 
 
 def _read_reply(row: Row) -> str:
-    """Return the response or the worked solution of a row that has no messages."""
     reply = get_field(row, "response") or _worked_solution(row)
     if isinstance(reply, list) and len(reply) == 1:  # ToRA keeps its one sample in a list
         reply = reply[0]
@@ -90,7 +88,6 @@ def _worked_solution(row: Row) -> Any:
 
 
 def _convert_messages(stored_messages: Any) -> list[Message]:
-    """Return a row's messages in one layout."""
     if not isinstance(stored_messages, list) or not stored_messages:
         raise ValueError("'messages' must be a list of objects with a 'role' and a 'content'.")
     messages: list[Message] = []

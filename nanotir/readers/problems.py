@@ -21,7 +21,6 @@ _SUMMARY_LABEL = re.compile(
 
 
 def problem_from_row(row: Row) -> dict[str, Any]:
-    """Return the question, answer, domain and tests of one row."""
     choices = read_choices(row)
     unit = read_unit(row)
     question = read_question(row, choices, unit)
@@ -63,7 +62,6 @@ def task_from_row(row: Row) -> dict[str, Any]:
 
 
 def _refuse_summary_row(row: Row) -> None:
-    """Raise a ValueError for the row of totals under a spreadsheet's problems."""
     label = get_field(row, "question")
     if isinstance(label, str) and label.strip().isdigit():  # a count, with the label further left
         label = next(iter(row.values()))

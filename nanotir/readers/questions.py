@@ -62,7 +62,6 @@ def question_as_written(row: Row) -> str:
 
 
 def strip_instructions(question: str) -> str:
-    """Remove the instructions that a data set has put around a question."""
     # The pattern is slow, and few questions have any of its words.
     if any(words in question for words in _INSTRUCTION_WORDS):
         return _INSTRUCTIONS.sub(r"\g<kept>", question)

@@ -150,7 +150,6 @@ def _tagged_call_message(turn: str) -> Message:
 
 
 def call_message(prose: str, calls: Any) -> Message:
-    """Return an assistant message that makes these calls."""
     try:
         tool_calls = [_convert_call(call) for call in calls]
     except (AttributeError, KeyError, TypeError, ValueError):

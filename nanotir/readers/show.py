@@ -16,7 +16,6 @@ from .problems import problem_from_row
 
 
 def main() -> None:
-    """Print each problem and trajectory of the source on the command line, and then count them."""
     parser = argparse.ArgumentParser(description="Print what is read, one JSON object a line.")
     parser.add_argument("file", help="problems or trajectories: a file, a folder or a Hub id")
     parser.add_argument("--columns", nargs="+", default=(), metavar="FIELD=NAME")
@@ -37,14 +36,12 @@ def main() -> None:
 
 
 def _problem_or_trajectory(row: Row) -> dict[str, Any]:
-    """Read a row as a trajectory if it has messages or a reply, and as a problem if not."""
     if get_field(row, "messages") or _has_reply(row):
         return trajectory_from_row(row)
     return problem_from_row(row)
 
 
 def _has_reply(row: Row) -> bool:
-    """Say whether a row holds a model's reply to its question."""
     if "response" in row or named_key("response") in row:
         return True
     # ToRA keeps its replies under "code". In GSM-Hard and MBPP, "code" is a program and no reply.

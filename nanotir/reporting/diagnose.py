@@ -40,7 +40,6 @@ def _at_first(steps: _Steps, metric: str) -> float:
 
 
 def _now(steps: _Steps, metric: str) -> float:
-    """Average `metric` over the last steps."""
     return _mean(steps[-_WINDOW:], metric)
 
 

@@ -172,7 +172,6 @@ def _read_run(folder: Path, name: str, shown_steps: Sequence[int]) -> _Run:
 
 
 def _format_score(scores: dict[str, Any] | None) -> str:
-    """Return a stage's accuracy with its 95% interval and number of problems, if it has one."""
     if not scores:
         return ""
     low, high = scores["interval"]
@@ -191,7 +190,6 @@ def _findings(steps: list[_Line], settings: dict[str, Any]) -> dict[str, _Line]:
 
 
 def _read_groups(folder: Path, step: int) -> list[list[_Line]]:
-    """Return the groups of episodes that were saved at `step`."""
     records = read_json_lines(folder / "episodes" / f"step-{step:04d}.jsonl")
     groups = [list(episodes) for _, episodes in groupby(records, key=lambda one: one["group"])]
     return groups[:_GROUPS_SHOWN]

@@ -126,7 +126,6 @@ def _known_spelling(answer: str, known: list[str]) -> str:
 
 
 def _vote(group: Group) -> float:
-    """Return one problem's maj@k."""
     if group.problem.tests is not None or group.problem.row is not None:
         return fmean(group.correct)  # programs and final states cannot vote
     # The verdicts decide what is right, since --reward-function may refuse even the gold answer.

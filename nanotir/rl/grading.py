@@ -108,7 +108,6 @@ class Grader:
         self._threads.shutdown(cancel_futures=True)
 
     def add(self, place: int, episode: Episode) -> None:
-        """Take the finished episode of `problems[place]`."""
         self._episodes[place] = episode
         if not self._own:
             self._verdicts[place] = self._threads.submit(
@@ -116,7 +115,6 @@ class Grader:
             )
 
     def results(self) -> list[tuple[Episode, Verdict]]:
-        """Return each problem's episode with its verdict, once all are graded."""
         places = range(len(self._problems))
         episodes = [self._episodes[place] for place in places]
         if not self._own:
@@ -128,7 +126,6 @@ class Grader:
 
 
 def judge_all(asked: list[tuple[Problem, Episode]], sandbox: Sandbox, cfg: Config) -> list[Verdict]:
-    """Return a verdict on each episode, in order."""
     with Grader([problem for problem, _ in asked], sandbox, cfg) as grader:
         for place, (_, episode) in enumerate(asked):
             grader.add(place, episode)

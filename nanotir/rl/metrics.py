@@ -35,14 +35,12 @@ class UpdateStats:
         self._parts: list[dict[str, float]] = []
 
     def add(self, micro: MicroBatch, logprobs: Tensor, loss_stats: dict[str, float]) -> None:
-        """Add a micro-batch's means."""
         gaps = (logprobs.detach() - micro.column("sampler_logprobs"))[micro.batch.mask].abs()
         means = {"logprob_gap": gaps.mean(), **loss_stats}
         numbers = {name: torch.as_tensor(mean).item() for name, mean in means.items()}
         self._parts.append(numbers | {"tokens": len(gaps)})
 
     def over_all_ranks(self) -> dict[str, float]:
-        """Join the parts of all ranks."""
         parts = [part for parts in gather(self._parts) for part in parts]
         return _token_means(parts) | {"tokens": self._total_tokens}
 

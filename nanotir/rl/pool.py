@@ -110,7 +110,6 @@ class Pool:
             dropped += failed
 
     def _top_up(self, pool_size: int, step: int) -> None:
-        """Start new problems until the pool holds this many groups."""
         count = max(0, pool_size - len(self._entries))
         for problem in draw_problems(self._problems, self._started, count, self._cfg.seed):
             question = self._cfg.phrase(problem.question, problem.domain)
@@ -140,7 +139,6 @@ class Pool:
         self._entries = sorted(graded + played, key=lambda entry: entry.number)
 
     def _play_here(self, entries: list[_Entry], missing: int, step: int) -> list[_Entry]:
-        """Do this rank's part of `_play`."""
         for entry in entries:
             first_index = entry.number * self._cfg.group_size
             for index, episode in enumerate(entry.episodes, start=first_index):
@@ -173,7 +171,6 @@ class Pool:
         self._entries = [entry for entry in self._entries if entry.number not in numbers]
 
     def _must_wait(self, step: int) -> bool:
-        """Say whether a group is unfinished, and too old to carry over."""
         unfinished = [entry for entry in self._entries if not entry.is_graded()]
         return any(self._is_at_max_age(entry, step) for entry in unfinished)
 
@@ -216,7 +213,6 @@ def _as_data(entry: _Entry) -> dict[str, Any]:
 
 
 def _restore(saved: dict[str, Any]) -> _Entry:
-    """Rebuild an entry from what `_as_data` made of it."""
     episodes = []
     for fields in saved["episodes"]:
         calls = [ToolCall(**call) for call in fields["calls"]]

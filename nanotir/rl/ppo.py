@@ -60,7 +60,6 @@ def add_token_advantages(models: Models, rows: list[Row], rewards: Tensor, cfg: 
 
 
 def update_critic(models: Models, rows: list[Row], step: int, cfg: Config) -> float:
-    """Take the critic's optimizer step on a minibatch, and return its loss."""
     assert models.critic is not None
     total_tokens = sum(sum(row["mask"]) for row in rows)
     total_loss = 0.0

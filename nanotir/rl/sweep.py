@@ -83,7 +83,6 @@ def sweep(
 
 
 def write_rows(out: Path, rows: Iterable[Row], keep_progress: bool = False) -> None:
-    """Write the finished file, and remove the progress file if there is one."""
     _write_on_first_rank(out, rows)
     if RANK == 0 and not keep_progress:
         _progress_file(out).unlink(missing_ok=True)
@@ -91,7 +90,6 @@ def write_rows(out: Path, rows: Iterable[Row], keep_progress: bool = False) -> N
 
 
 def saved_settings(out: Path) -> Row:
-    """Return the settings of the unfinished work on `out`, if there is any."""
     lines = read_json_lines(_progress_file(out))
     return lines[0] if len(lines) > 1 else {}
 
@@ -132,13 +130,11 @@ class Progress:
         _write_on_first_rank(self.file, [self._header, *self.entries])
 
     def append(self, entry: Row) -> None:
-        """Save one more piece of finished work."""
         self.entries.append(entry)
         if RANK == 0:
             append_json_line(self.file, entry)
 
     def refuse(self, reason: str) -> NoReturn:
-        """Raise the error that says why this file cannot be resumed."""
         raise ValueError(f"cannot resume {self.file}: {reason}. Undo that, or delete the file.")
 
     def _check_settings(self, saved: Row, cfg: Config, holds_grades: bool) -> None:

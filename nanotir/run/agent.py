@@ -119,7 +119,6 @@ def choose_sampler(cfg: Config) -> str:
 
 
 def _can_be_packed(cfg: Config) -> bool:
-    """Say whether the built-in sampler takes this model at these lengths."""
     try:
         check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens)
     except ValueError:

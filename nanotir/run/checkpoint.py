@@ -141,7 +141,6 @@ class Checkpoint:
                 os.fsync(file.fileno())
 
     def _delete_all_but(self, newest: Path) -> None:
-        """Delete the earlier saves, and any that a kill left unfinished."""
         for folder in (*_saves(self._folder.parent).values(), *self._folder.glob("*partial")):
             if folder != newest:
                 shutil.rmtree(folder)
@@ -204,7 +203,6 @@ def _check_archive(file: Path | io.BytesIO) -> None:
 
 
 def _read_notes(folder: Path) -> dict[str, Any]:
-    """Return the notes of a save that `read_progress` has checked."""
     old_file = migration.old_notes_file(folder)
     file = old_file or folder / "notes.pt"
     try:

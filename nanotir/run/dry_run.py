@@ -34,7 +34,6 @@ def dry_run(
     examples: Sequence[Row],
     episodes: dict[str, int],  # how many the run samples, by their purpose
 ) -> None:
-    """Print one prompt, a check of the gold answers, the cost, and the memory."""
     # These two also refuse what the real run would refuse.
     longest_episode = episode_tokens(cfg, chat, held_out)
     sampler_here = choose_sampler(cfg)
@@ -69,7 +68,6 @@ def _sample(items: list[Any]) -> list[Any]:
 
 
 def _check_gold(name: str, problems: list[Problem]) -> None:
-    """Print how many gold answers the grader can read, and the first that it cannot."""
     answers = [problem.answer for problem in problems if problem.answer and not problem.row]
     if not answers:
         return
@@ -93,7 +91,6 @@ def _check_imports(trajectories: list[str]) -> None:
 
 
 def _print_cost(cfg: Config, episodes: dict[str, int], example_lengths: Sequence[int]) -> None:
-    """Print the episodes that each stage samples, and the most tokens that they can take."""
     if cfg.group_accuracy:
         episodes["refills for --group-accuracy, up to about"] = cfg.max_refills * episodes["RL"]
     episodes["= in all"] = sum(episodes.values())

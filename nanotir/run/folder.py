@@ -193,14 +193,12 @@ class RunLog:
                 write_json_lines(file, kept)
 
     def write_step(self, metrics: dict[str, Any], cfg: Config) -> None:
-        """Save and print the metrics of an RL step."""
         self.track("rl", metrics["step"], metrics)
         if RANK == 0:
             append_json_line(self.folder / "metrics.jsonl", metrics)
             self.progress.show_step(read_json_lines(self.folder / "metrics.jsonl"), cfg)
 
     def write_step_eval(self, step: int, scores: dict[str, Any]) -> None:
-        """Save the held-out scores after an RL step."""
         self.track("eval", step, scores)
         if RANK == 0:
             append_json_line(self.folder / "evals.jsonl", {"step": step, **scores})
@@ -219,16 +217,13 @@ class RunLog:
             self.track(f"{section}-{name.rpartition('/')[2]}", step, scores)
 
     def read_eval(self) -> dict[str, Any]:
-        """Return the held-out scores of the stages that are done."""
         return read_json_object(self.folder / "eval.json")
 
     def write_eval(self, scores: dict[str, Any]) -> None:
-        """Replace the held-out scores of all stages."""
         if RANK == 0:
             write_json_object(self.folder / "eval.json", scores)
 
     def read_episodes(self, name: str) -> list[dict[str, Any]]:
-        """Return the records that were saved under `name`, if any."""
         return read_json_lines(self.folder / "episodes" / f"{name}.jsonl")
 
     def write_episodes(self, name: str, records: Iterable[dict[str, Any]]) -> None:

@@ -114,7 +114,6 @@ def split_problems(
 
 
 def _draw_tenth(problems: list[Problem], source: str) -> list[Problem]:
-    """Choose the problems to hold out, and say so."""
     if len(problems) < _FEWEST_TO_SPLIT:
         print(
             f"Nothing is evaluated: {source} has under {_FEWEST_TO_SPLIT} problems that are new to "

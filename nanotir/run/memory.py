@@ -43,7 +43,6 @@ class Workload:
 
 
 def print_verdict(workload: Workload, cfg: Config) -> None:
-    """Say whether the run fits on the GPU."""
     if cfg.card_gb is not None:
         name, gpu_bytes = f"a GPU of {cfg.card_gb:g} GB", cfg.card_gb * 1e9
     elif best_device() == "cuda":
@@ -83,7 +82,6 @@ def _rank_counts(cfg: Config) -> list[int]:
 
 
 def print_memory_plans(workload: Workload, cfg: Config) -> None:
-    """Print a table with a column for each number of GPUs."""
     dtype_name = str(workload.dtype).removeprefix("torch.")
     header = f"GiB on each GPU, in {dtype_name}".ljust(62)
     plans = []
@@ -156,7 +154,6 @@ def _memory_plan(workload: Workload, cfg: Config, ranks: int) -> dict[str, float
 
 
 def _sampler_items(workload: Workload, cfg: Config, ranks: int) -> dict[str, float]:
-    """Return the bytes that the sampler needs while it samples."""
     config = workload.model.config
     token_bytes = cache_bytes_per_token(config, workload.dtype)
     weights = workload.dtype.itemsize * workload.model.num_parameters()

@@ -115,7 +115,6 @@ class Pipeline:
             return held_out.read_stored_problems(file)
 
     def _model_of(self, stage: str) -> str:
-        """Return where the weights are that this stage ends with."""
         if stage == "base":
             return self.cfg.model
         return str(self.log.folder / ("model" if stage == "rl" else "sft"))
@@ -171,7 +170,6 @@ class Pipeline:
 
 
 def _for_base_model(cfg: Config) -> Config:
-    """Apply --base-eval-limit."""
     limits = [limit for limit in (cfg.base_eval_limit, cfg.eval_limit) if limit is not None]
     return replace(cfg, eval_limit=min(limits, default=None))
 
@@ -233,7 +231,6 @@ def open_pipeline(
 
 
 def _show_solved(episodes: list[dict[str, Any]]) -> None:
-    """Print one solved episode, and prefer one in which the tool worked."""
     solved = [episode for episode in episodes if episode["correct"]]
     if not solved:
         print("\nNo held-out episode was solved.")

@@ -30,7 +30,6 @@ class Progress:
         self._printed_findings: set[str] = set()
 
     def show_step(self, steps: list[dict[str, Any]], cfg: Config) -> None:
-        """Print the line of the last of these RL steps, and what the diagnosis newly finds."""
         metrics = steps[-1]
         # A step that trained on nothing has None for some metrics, which no number format takes.
         numbers = {name: math.nan if value is None else value for name, value in metrics.items()}

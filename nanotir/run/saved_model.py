@@ -103,7 +103,6 @@ def write_model_card(folder: Path, cfg: Config, scores: dict[str, Any] | None = 
 
 
 def trained_questions(model: str) -> set[str]:
-    """Return the hashes of the questions on which nanotir has trained `model`."""
     try:
         file = cached_file(model, "trained_questions.json")
     except OSError:
@@ -159,7 +158,6 @@ def _carried_code(model: str, setting: str) -> tuple[str, ...]:
 
 
 def warn_of_other_format(cfg: Config) -> None:
-    """Warn if nanotir has trained --model with another prompt or call format than this run's."""
     carried = episode_settings(cfg.model)
     for name in "call_format system_prompt question_templates plain_dialogue reply_start".split():
         if name in carried and carried[name] != getattr(cfg, name):

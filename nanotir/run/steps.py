@@ -79,7 +79,6 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The number of the step that is under way."""
         return self._checkpoint.step + 1
 
     @property
@@ -124,11 +123,9 @@ class Run:
         self._notes["pool"] = self.pool.state()
 
     def minibatches_left(self) -> list[list[Row]]:
-        """Return the rows of each update that this step has yet to make."""
         return list(self._notes["work"]["todo"]) if "work" in self._notes else []
 
     def record_update(self, stats: dict[str, float]) -> None:
-        """Note that the first of the minibatches that were left is done."""
         work = self._notes["work"]
         work["metrics"]["update_seconds"] += self._lap()
         work["updates"].append(stats)
@@ -191,7 +188,6 @@ def _give_up(steps: int, accuracy: float) -> None:
 def evaluate_policy(
     policy: Policy, agent: Agent, sets: _Sets, name: str, log: RunLog, cfg: Config
 ) -> dict[str, Any]:
-    """Score the policy on the held-out sets, and save the episodes under `name`."""
     agent.sampler.load_weights(policy.weights())
     show = partial(log.progress.show_first_episode, agent.chat)
     scores, episodes = evaluate(agent, sets, cfg, f"evaluate {name}", watch=show)

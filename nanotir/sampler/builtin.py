@@ -213,7 +213,6 @@ def _keep_top_p(probs: Tensor, top_p: Tensor) -> Tensor:
 
 
 def _load_with_cached_attention(name: str, dtype: torch.dtype, device: str) -> Any:
-    """Load a model whose layers attend through the `prefix_cache` that a forward pass is given."""
     AttentionInterface.register("prefix_cache", cached_attention)
     check_layers(name, AutoConfig.from_pretrained(name))
     model = load_model(name, dtype)
