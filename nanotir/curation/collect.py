@@ -42,10 +42,11 @@ def collect(args: argparse.Namespace, cfg: Config) -> None:
         raise ValueError(f"{summary}. Fix that, and delete {args.out}.partial to sample afresh.")
     print(summary)
     print(f"Kept by domain: {tally(rows, 'domain')}")
-    may_grade_again = args.base_url is not None and _GRADER_FAILED in dropped
-    write_rows(args.out, rows, keep_progress=may_grade_again)
-    if may_grade_again:
-        print(f"To grade the episodes again at no cost, delete {args.out} and run this again.")
+    passing_faults = {_GRADER_FAILED, *teacher.FAULTS_OF_THE_SERVER}
+    may_try_again = args.base_url is not None and not passing_faults.isdisjoint(dropped)
+    write_rows(args.out, rows, keep_progress=may_try_again)
+    if may_try_again:
+        print(f"To try the failed episodes again, and no others, delete {args.out} and run this.")
 
 
 def _local_outcomes(

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import re
 import ssl
 import sys
 from dataclasses import dataclass
@@ -14,16 +13,11 @@ from tqdm import tqdm
 
 Message = dict[str, Any]
 
-# The causes of a `Fault` that the server finds.
-EMPTY = "an empty reply"
-OVER_CONTEXT = "too long for the server's context"
-REFUSED = "refused by the server"
+FAILED = "the server failed on it"  # the cause of a `Fault`
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _SERVER_GAVE_UP = ("error", "abort", "insufficient_system_resource")  # values of finish_reason
-# A gateway may report its own trouble as a 400: "context deadline exceeded".
-_SAYS_OUTAGE = re.compile(r"deadline|timed? ?out|cancell?ed|unavailable|overloaded", re.IGNORECASE)
 _CHARACTERS_PER_TOKEN = 4  # for a server that does not count
 
 
@@ -42,16 +36,8 @@ class Fault(Exception):
     """The episode is over and of no use. The text is the cause under which it is counted."""
 
 
-class RequestFailed(Exception):
-    """One request failed for good, on a server that answers others."""
-
-
 class _NoCompletion(Exception):
     """The server reported success, and sent no turn."""
-
-    def __init__(self, body: str, is_empty: bool) -> None:
-        super().__init__(f"{'an empty' if is_empty else 'no usable'} reply: {body}")
-        self.is_empty = is_empty
 
 
 class Server:
@@ -73,7 +59,6 @@ class Server:
             ) from None
         self._openai = openai
         self._settings = settings  # the arguments of every request
-        self._has_warned = False
 
         key = os.environ.get(_KEY_VARIABLE, "").strip()
         if not (key.isascii() and key.isprintable()):
@@ -135,36 +120,25 @@ class Server:
     ) -> Turn:
         """Return the teacher's next turn.
 
-        Raise Fault if this episode can have none, RequestFailed if it may later, and
-        ConnectionError if no episode can.
+        Raise Fault if the server fails on this episode, and ConnectionError if it would on any.
         """
         try:
             return await self._ask(self._client, opening + messages, max_tokens, options)
         except (self._openai.APIError, _NoCompletion) as error:
             failure = error
-
-        status = getattr(failure, "status_code", None)
-        if status in (401, 402, 404) or (status == 400 and _SAYS_OUTAGE.search(str(failure))):
+        if getattr(failure, "status_code", None) in (401, 402, 404):
             raise self._outage(failure)
-        if status == 413 or (status == 400 and "context" in str(failure).lower()):
-            raise Fault(OVER_CONTEXT)
 
         # A 400 may mean a forbidden topic, or that the credit is used up. To tell whether this
-        # episode is to blame, ask the same way about something harmless.
+        # episode is to blame, ask about something harmless.
         impatient = self._client.with_options(max_retries=min(2, self._client.max_retries))
+        harmless = {"role": "user", "content": "What is 2 + 2?"}
         try:
-            await self._ask(impatient, opening + _made_harmless(messages), 16, options)
+            await self._ask(impatient, [*opening, harmless], 16, options)
         except (self._openai.APIError, _NoCompletion):
             raise self._outage(failure) from None
-
-        if isinstance(failure, _NoCompletion) and failure.is_empty:
-            raise Fault(EMPTY)
-        if status not in (400, 403, 422):
-            raise RequestFailed(self._describe(failure))
-        if not self._has_warned:
-            self._has_warned = True
-            tqdm.write(f"warning: the server refuses some episodes: {self._describe(failure)}")
-        raise Fault(REFUSED)
+        tqdm.write(f"warning: the server failed on an episode: {self._describe(failure)}")
+        raise Fault(FAILED)
 
     async def _ask(
         self, client: Any, messages: list[Message], max_tokens: int, options: dict[str, Any]
@@ -195,7 +169,7 @@ class Server:
             advice = "Check your credit."
         elif status == 429:
             advice = "Check your quota, or lower --sampler-batch."
-        elif status in (400, 422) and not _SAYS_OUTAGE.search(str(error)):
+        elif status in (400, 422):
             advice = (
                 "Check --model and --extra-body, and that the server has tool calls switched on."
             )
@@ -228,7 +202,7 @@ def _read_turn(body: str, id_prefix: str) -> Turn:
         # Half of a surrogate pair could not be sent back, so it becomes "?".
         encoded = json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace")
         completion = json.loads(encoded)
-        (choice, *_) = completion["choices"] or [{"message": {}}]
+        (choice, *_) = completion["choices"]
         # Servers refuse their own empty fields, but DeepSeek demands its empty reasoning back.
         message = {
             name: value
@@ -242,14 +216,13 @@ def _read_turn(body: str, id_prefix: str) -> Turn:
         estimate = len(f"{reasoning}{text}{message.get('tool_calls', '')}") // _CHARACTERS_PER_TOKEN
         tokens = int((completion.get("usage") or {}).get("completion_tokens") or estimate)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise _NoCompletion(body, is_empty=not body.strip()) from None
+        raise _NoCompletion(f"no usable reply: {body}") from None
 
     finish_reason = choice.get("finish_reason")
-    if finish_reason in _SERVER_GAVE_UP:
-        raise _NoCompletion(f"its finish_reason is {finish_reason}", is_empty=False)
     has_cause = finish_reason in ("length", "content_filter")
-    if not (reasoning or text or "tool_calls" in message or has_cause):
-        raise _NoCompletion(body, is_empty=True)
+    is_empty = not (reasoning or text or "tool_calls" in message or has_cause)
+    if is_empty or finish_reason in _SERVER_GAVE_UP:
+        raise _NoCompletion(f"no usable reply: {body}")
     return Turn(message, reasoning, text, tokens, finish_reason)
 
 
@@ -263,23 +236,6 @@ def _reasoning_and_text(message: Message) -> tuple[str, str]:
     # A server with no reasoning parser leaves it in the text, often without the opening tag.
     reasoning, _, text = text.rpartition("</think>")
     return reasoning.strip().removeprefix("<think>").strip(), text.strip()
-
-
-def _made_harmless(messages: list[Message]) -> list[Message]:
-    """Return a conversation of the same form, in which all that is said is "What is 2 + 2?"."""
-    harmless = []
-    for original in messages:
-        message = dict(original)
-        for name in ("content", *_REASONING_FIELDS):
-            if message.get(name):
-                message[name] = "What is 2 + 2?"
-        if "tool_calls" in message:
-            message["tool_calls"] = [
-                call | {"function": call["function"] | {"arguments": "{}"}}
-                for call in message["tool_calls"]
-            ]
-        harmless.append(message)
-    return harmless
 
 
 def calls_as_sent(calls: list[Message], id_prefix: str) -> list[Message]:

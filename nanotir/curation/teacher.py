@@ -19,17 +19,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nanotir.chat.messages import PYTHON, checked_arguments, python_tool
-from nanotir.curation.server import (
-    EMPTY,
-    OVER_CONTEXT,
-    REFUSED,
-    Fault,
-    Message,
-    RequestFailed,
-    Server,
-    Turn,
-    calls_as_sent,
-)
+from nanotir.curation.server import FAILED, Fault, Message, Server, Turn, calls_as_sent
 from nanotir.data import Problem
 from nanotir.files import Digest
 from nanotir.ranks import stop_if_asked
@@ -54,7 +44,8 @@ TOO_MANY_CALLS = "too many calls, see --max-calls"
 MALFORMED_CALL = "a malformed call"
 _CALL_AS_TEXT = "a call that the server left as text, see its tool parser"
 _FILTERED = "stopped by the server's content filter"
-_FAULTS_OF_THE_SERVER = (_CALL_AS_TEXT, EMPTY, OVER_CONTEXT, REFUSED)
+_EMPTY = "an empty reply"
+FAULTS_OF_THE_SERVER = (_CALL_AS_TEXT, _EMPTY, FAILED)
 
 
 @dataclass
@@ -128,25 +119,23 @@ class Teacher:
         """Play --sampler-batch episodes at a time, and record each as it ends."""
         finished: dict[str, Attempt] = {}
         faults: Counter[str] = Counter()
-        failed_requests: list[str] = []
         outages: list[ConnectionError] = []
 
         async def work(queue: Iterator[tuple[str, Problem]]) -> None:
             for key, problem in queue:
                 try:
                     attempt = await self._play(self._cfg.phrase(problem.question, problem.domain))
-                except RequestFailed as error:
-                    failed_requests.append(f"{problem.question[:60]!r}: {error}")
+                except Fault as fault:
+                    attempt = Attempt(fault=str(fault))
+                    faults[str(fault)] += 1
+                    bar.set_postfix(faults)
                 except ConnectionError as error:
                     outages.append(error)
-                else:
-                    if attempt.fault not in _FAULTS_OF_THE_SERVER:  # It may be fixed by next time.
-                        progress.append({"try": key, "attempt": asdict(attempt)})
-                    finished[key] = attempt
-                    bar.update()
-                    if attempt.fault:
-                        faults[attempt.fault] += 1
-                        bar.set_postfix(faults)
+                    return
+                if attempt.fault not in FAULTS_OF_THE_SERVER:  # It may be fixed by next time.
+                    progress.append({"try": key, "attempt": asdict(attempt)})
+                finished[key] = attempt
+                bar.update()
                 if outages:  # Start no more. Those under way are paid for, so they go on.
                     return
 
@@ -158,22 +147,9 @@ class Teacher:
         if outages:
             saved = " Finished episodes are saved, and the same command resumes."
             raise ConnectionError(f"{outages[0]}{saved if progress.entries else ''}")
-        if failed_requests:
-            raise ConnectionError(
-                f"the server failed on {len(failed_requests)} of {len(planned)} episodes, first on "
-                f"{failed_requests[0]}. The others are saved. Run the same command to try these "
-                "again, or first take their problems out of --problems."
-            )
         return finished
 
     async def _play(self, question: str) -> Attempt:
-        """Play one episode. If it goes wrong, return only why."""
-        try:
-            return await self._converse(question)
-        except Fault as fault:
-            return Attempt(fault=str(fault))
-
-    async def _converse(self, question: str) -> Attempt:
         """Ask for a turn, run its calls, append their outputs, and go round again."""
         cfg = self._cfg
         messages: list[Message] = [{"role": "user", "content": question}]
@@ -245,7 +221,7 @@ def _check_whole(turn: Turn, tokens_left: int) -> None:
     if "<tool_call>" in turn.text:
         raise Fault(_CALL_AS_TEXT)
     if not turn.text and "tool_calls" not in turn.message:
-        raise Fault(EMPTY)
+        raise Fault(_EMPTY)
 
 
 async def _until_stopped(coroutines: list[Any]) -> None:

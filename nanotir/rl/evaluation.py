@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
@@ -17,15 +16,9 @@ from nanotir.rl.metrics import episode_metrics, episode_record
 from nanotir.rollout import Agent, Episode, rollout
 from nanotir.user_thread import OutOfTime
 
-_Watch = Callable[[str, Episode], None]  # sees each episode as it ends, with its question
-
 
 def evaluate(
-    agent: Agent,
-    sets: dict[str, list[Problem]],
-    cfg: Config,
-    title: str,
-    watch: _Watch | None = None,
+    agent: Agent, sets: dict[str, list[Problem]], cfg: Config, title: str
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Return the scores over all sets, with each set's under "sets", and every episode's record."""
     sets = {name: problems[: cfg.eval_limit] for name, problems in sets.items()}
@@ -39,7 +32,6 @@ def evaluate(
         temperature=cfg.eval_temperature,
         top_p=cfg.eval_top_p,
         progress=title,
-        watch=watch,
     )
     report_failures([verdict for group in groups for verdict in group.verdicts], cfg)
     votes = share(len(groups), lambda part: [_vote(group) for group in groups[part]])
@@ -64,7 +56,6 @@ def sample_k_each(
     k: int,
     cfg: Config,
     skipped: int = 0,  # so many problems come before these: a list's draws ignore how it is cut
-    watch: _Watch | None = None,
     **options: Any,  # for `rollout`
 ) -> list[Group]:
     """Sample and grade k episodes of each problem, on all ranks."""
@@ -77,20 +68,14 @@ def sample_k_each(
         if cfg.environment:  # the episodes of a group get one seed, and so start alike
             seeds = [f"{options['seed']} {index // k}" for index in indices]
             environments = _open_environments(agent, asked[part], seeds, cfg)
-            questions = [
-                text + one.observation for text, one in zip(questions, environments, strict=True)
-            ]
+            for place, environment in enumerate(environments):
+                questions[place] += environment.observation
 
-        def on_end(place: int, episode: Episode) -> None:
-            if environments:
-                episode.observation = environments[place].observation
-            grader.add(place, episode)
-            if watch:
-                watch(questions[place], episode)
-
+        options.update(first_index=indices.start, stride=indices.step, toolboxes=environments)
         with Grader(asked[part], agent.sandbox, cfg, environments) as grader:
-            numbering: Any = {"first_index": indices.start, "stride": indices.step}
-            rollout(agent, questions, on_end=on_end, toolboxes=environments, **numbering, **options)
+            episodes = rollout(agent, questions, on_end=grader.add, **options)
+            for episode, environment in zip(episodes, environments, strict=False):
+                episode.observation = environment.observation
             return grader.results()
 
     return as_groups(problems, share(len(asked), sample_my_part))

@@ -11,6 +11,7 @@ Tensors are (B, T), and `mask` is 1 where the model wrote the token.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -129,12 +130,8 @@ def gae(
 
 def _discounted_sums(terms: Tensor, discount: float) -> Tensor:
     """Return x_t + discount x_(t+1) + discount^2 x_(t+2) + ... for each t."""
-    sums = []
-    total = 0.0
-    for term in reversed(terms.tolist()):
-        total = term + discount * total
-        sums.append(total)
-    return terms.new_tensor(sums[::-1])
+    sums = accumulate(reversed(terms.tolist()), lambda later, term: term + discount * later)
+    return terms.new_tensor(list(sums)[::-1])
 
 
 def value_loss(

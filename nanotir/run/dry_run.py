@@ -3,7 +3,6 @@
 import random
 import re
 from collections import Counter
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -27,12 +26,7 @@ _IMPORT = re.compile(r'(?:^|\\n|": ")\s*(?:import (\w+)|from (\w+)[\w.]* import 
 
 
 def dry_run(
-    cfg: Config,
-    chat: Chat,
-    problems: list[Problem],
-    held_out: list[Problem],
-    examples: Sequence[Row],
-    episodes: dict[str, int],  # how many the run samples, by their purpose
+    cfg: Config, chat: Chat, problems: list[Problem], held_out: list[Problem], examples: list[Row]
 ) -> None:
     # These two also refuse what the real run would refuse.
     longest_episode = episode_tokens(cfg, chat, held_out)
@@ -46,7 +40,9 @@ def dry_run(
     _check_imports([chat.decode(example["tokens"]) for example in examples])
 
     example_lengths = [len(example["tokens"]) for example in examples]
-    _print_cost(cfg, episodes, example_lengths)
+    episodes = cfg.steps * cfg.problems_per_step * cfg.group_size
+    tokens = episodes * cfg.max_response_tokens
+    print(f"\nRL trains on {episodes:,} episodes, of at most {tokens:,} tokens in all.")
 
     workload = Workload(  # on a GPU, even where there is none
         model=without_weights(AutoConfig.from_pretrained(cfg.model).get_text_config()),
@@ -88,20 +84,3 @@ def _check_imports(trajectories: list[str]) -> None:
         for name, count in uses.most_common():
             if "No module named" in sandbox.run(f"import {name}").stderr:
                 print(f"warning: {count} trajectories import {name}, which is not installed.")
-
-
-def _print_cost(cfg: Config, episodes: dict[str, int], example_lengths: Sequence[int]) -> None:
-    if cfg.group_accuracy:
-        episodes["refills for --group-accuracy, up to about"] = cfg.max_refills * episodes["RL"]
-    episodes["= in all"] = sum(episodes.values())
-    print("\n" + "To sample".ljust(44) + "episodes".rjust(14) + "tokens, at most".rjust(20))
-    for stage, count in episodes.items():
-        if count:
-            print(f"{stage:44}{count:14,}{count * cfg.max_response_tokens:20,}")
-
-    if example_lengths:
-        seen = cfg.sft_epochs * len(example_lengths)
-        if cfg.sft_max_steps is not None:
-            seen = min(seen, cfg.sft_max_steps * cfg.sft_batch)
-        tokens = round(seen * fmean(example_lengths))
-        print(f"SFT trains on about {seen:,} trajectories, or {tokens:,} tokens.")

@@ -41,7 +41,7 @@ from nanotir.files import (
 from nanotir.ranks import RANK, gather, on_rank_zero
 from nanotir.recipes import Config
 from nanotir.reporting.starts import record_start
-from nanotir.run.progress import Progress
+from nanotir.run.progress import show_step
 from nanotir.user_code import fingerprints
 from nanotir.validation import changed_settings, flag_name
 
@@ -67,7 +67,7 @@ class RunLog:
             self.saved = read_json_object(self.folder / "config.json")  # if resuming
             self._refuse_other_runs()
             on_failure.pop_all()
-        self.progress = Progress(is_resumed=bool(self.saved))
+        self._shown_findings: set[str] = set()
         self.digests: dict[str, str] = {}  # of the raw rows of each file setting that was loaded
         self.trained_on: set[str] = set()  # the hashes of the policy's training questions so far
         self._code: dict[str, str] = {}  # a hash of each file of the user's functions
@@ -196,7 +196,7 @@ class RunLog:
         self.track("rl", metrics["step"], metrics)
         if RANK == 0:
             append_json_line(self.folder / "metrics.jsonl", metrics)
-            self.progress.show_step(read_json_lines(self.folder / "metrics.jsonl"), cfg)
+            show_step(read_json_lines(self.folder / "metrics.jsonl"), cfg, self._shown_findings)
 
     def write_step_eval(self, step: int, scores: dict[str, Any]) -> None:
         self.track("eval", step, scores)

@@ -1,6 +1,7 @@
 """A whole run of train.py or sft.py: check the input, load the model, and show the results."""
 
 import shlex
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -77,7 +78,9 @@ class Pipeline:
         if self.policy.stored_in != self._model_of(stage):
             print(f"warning: the scores of {stage} are gone from eval.json, and stay out of it.")
             return
-        cfg = _for_base_model(self.cfg) if stage == "base" else self.cfg
+        cfg = self.cfg
+        if stage == "base" and cfg.base_eval_limit:
+            cfg = replace(cfg, eval_limit=min(cfg.base_eval_limit, cfg.eval_limit or sys.maxsize))
         self.scores[stage] = evaluate_policy(
             self.policy, self.agent, self.eval_sets, stage, self.log, cfg
         )
@@ -126,21 +129,7 @@ class Pipeline:
         return self.cfg.model
 
     def _dry_run(self) -> None:
-        cfg, sets = self.cfg, self.eval_sets
-
-        def scored(limit: int | None) -> int:
-            return cfg.eval_k * sum(len(problems[:limit]) for problems in sets.values())
-
-        later_evaluations = 2 if self.sft_examples else 1  # after SFT, and after RL
-        if cfg.eval_every:
-            later_evaluations += cfg.steps // cfg.eval_every
-        base_episodes = scored(_for_base_model(cfg).eval_limit)
-        episodes = {
-            "evaluation": base_episodes + later_evaluations * scored(cfg.eval_limit),
-            "--filter-k": (cfg.filter_k or 0) * len(self._problems),
-            "RL": cfg.steps * cfg.problems_per_step * cfg.group_size,
-        }
-        dry_run(cfg, self._chat, self._problems, all_rows(sets), self.sft_examples, episodes)
+        dry_run(self.cfg, self._chat, self._problems, all_rows(self.eval_sets), self.sft_examples)
 
     def _start(self) -> None:
         """Load the sampler and the policy, and create the run folder or take it up again."""
@@ -167,11 +156,6 @@ class Pipeline:
             _show_solved(self.log.read_episodes("eval-rl"))
         print(f"\nThe trained model is in {self.log.folder / 'model'}")
         print(f"Curves and episodes: {write_report([self.log.folder])}")
-
-
-def _for_base_model(cfg: Config) -> Config:
-    limits = [limit for limit in (cfg.base_eval_limit, cfg.eval_limit) if limit is not None]
-    return replace(cfg, eval_limit=min(limits, default=None))
 
 
 def _check_progress(log: RunLog, cfg: Config) -> bool:
@@ -294,12 +278,8 @@ def _open_log(
                 raise ValueError("--lora-rank needs one process. Pass --num_processes 1.")
             log = RunLog(cfg.out, name, script=script)
         with log:
-            yield (
-                log,
-                held_out.without_stand_ins(
-                    migration.as_begun(log.saved, cfg, given_settings(argv))
-                ),
-            )
+            cfg = migration.as_begun(log.saved, cfg, given_settings(argv))
+            yield log, held_out.without_stand_ins(cfg)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -110,9 +109,6 @@ class Run:
             "dropped_groups": len(self.pool.dropped),
             "max_age": self.pool.max_age,
         }
-        if groups and not self._sets:  # otherwise, an evaluation has shown one
-            question, episode = groups[0].problem.question, groups[0].episodes[0]
-            self._log.progress.show_first_episode(self._agent.chat, question, episode)
 
     def queue_minibatches(self, groups: list[Group], rows: list[Row]) -> None:
         """Log the step's episodes, and split their rows among its updates."""
@@ -189,8 +185,7 @@ def evaluate_policy(
     policy: Policy, agent: Agent, sets: _Sets, name: str, log: RunLog, cfg: Config
 ) -> dict[str, Any]:
     agent.sampler.load_weights(policy.weights())
-    show = partial(log.progress.show_first_episode, agent.chat)
-    scores, episodes = evaluate(agent, sets, cfg, f"evaluate {name}", watch=show)
+    scores, episodes = evaluate(agent, sets, cfg, f"evaluate {name}")
     agent.sampler.sleep()
     log.write_episodes(f"eval-{name}", episodes)
     problems = f"{scores['problems']} problems of {', '.join(sets)}"
