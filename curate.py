@@ -17,7 +17,6 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from nanotir import migration
 from nanotir.curation import teacher
@@ -59,13 +58,6 @@ def _at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str
     return number
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    """Parse the value of a flag that is a JSON object."""
-    if not text.lstrip().startswith("{"):
-        raise argparse.ArgumentTypeError('it is a JSON object, as in {"top_p": 0.9}')
-    return json.loads(text)
-
-
 def _parser() -> argparse.ArgumentParser:
     """Build the parser of the five commands. Flags that it does not know go to `Config`."""
     parser = argparse.ArgumentParser(description="Make training data.", allow_abbrev=False)
@@ -76,6 +68,8 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, epilog=epilog, allow_abbrev=False)
         command.set_defaults(run=run, model=None, base_url=None)
         command.add_argument("--out", required=True, type=Path, help="a new JSON Lines file")
+        if name != "mix":
+            command.add_argument("--limit", type=_at_least(1), help="use only the first rows")
         return command
 
     summary = "sample trajectories from a teacher, and keep the right ones"
@@ -86,13 +80,13 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "keep the best trajectories"
     command = add_command("rank", rank, summary)
-    _add_trajectory_flags(command)
+    command.add_argument("--trajectories", required=True)
     command.add_argument("--top", type=_at_least(1), required=True, help="how many to keep")
     command.add_argument("--prm", help="a process reward model (default: a heuristic)")
 
     summary = "splice calls into solutions that were written without a tool"
     command = add_command("stitch", stitch_file, summary)
-    _add_trajectory_flags(command)
+    command.add_argument("--trajectories", required=True)
 
     summary = "join problem sets, leaving out repeats and all that is in --eval-problems"
     command = add_command("mix", mix_files, summary)
@@ -105,7 +99,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_sampling_flags(command: argparse.ArgumentParser, default_k: int) -> None:
-    command.add_argument("--limit", type=_at_least(1), help="use only the first rows")
     command.add_argument("--model", required=True, help="a Hub id or a folder")
     command.add_argument("--problems", required=True)
     command.add_argument("--k", type=_at_least(1), default=default_k, help="samples per problem")
@@ -121,7 +114,7 @@ def _add_server_flags(command: argparse.ArgumentParser) -> None:
     )
     flags.add_argument(
         "--extra-body",
-        type=_json_object,
+        type=json.loads,
         metavar="JSON",
         help="""more fields for each request, as in '{"reasoning_effort": "low"}'""",
     )
@@ -138,11 +131,6 @@ def _add_server_flags(command: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long one turn may take (default: 1800)",
     )
-
-
-def _add_trajectory_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--limit", type=_at_least(1), help="use only the first rows")
-    command.add_argument("--trajectories", required=True)
 
 
 def _served_config(model: str, flags: list[str]) -> Config:
@@ -162,6 +150,8 @@ def _main() -> None:
     args, other_flags = _parser().parse_known_args()
     with checking_input():
         if args.base_url is not None:
+            if not isinstance(args.extra_body or {}, dict):
+                raise ValueError('--extra-body is a JSON object, as in {"top_p": 0.9}.')
             cfg = _served_config(args.model, other_flags)
         elif args.model:
             cfg = config_for_model(args.model, other_flags)

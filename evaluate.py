@@ -16,14 +16,14 @@ Each is averaged over the problems.
 import argparse
 from dataclasses import replace
 
-from nanotir.console import results_table
+from nanotir.console import printable, results_table
 from nanotir.data import Problem
 from nanotir.errors import checking_input, exit_on_error
 from nanotir.ranks import gather, joined
 from nanotir.recipes import Config
 from nanotir.rl.evaluation import evaluate
+from nanotir.rollout import rollout
 from nanotir.run.agent import load_agent, load_chat, with_prompt_for
-from nanotir.run.ask import ask
 from nanotir.run.folder import RunLog, all_rows
 from nanotir.run.held_out import unseen_sets
 from nanotir.run.saved_model import config_for_model, trained_questions
@@ -41,7 +41,7 @@ def _main() -> None:
     parser.add_argument("--k", type=int, help="episodes per problem (default: 1)")
     parser.add_argument("--limit", type=int, help="use only the first problems of each file")
     parser.add_argument("--out", help="folder for eval.json and the episodes (default: a new one)")
-    parser.add_argument("--ask", metavar="QUESTION", help="only show one episode, as it goes")
+    parser.add_argument("--ask", metavar="QUESTION", help="only show one episode")
     args, other_flags = parser.parse_known_args()
     with checking_input():
         cfg = _make_config(args, other_flags)
@@ -53,18 +53,14 @@ def _main() -> None:
 
 
 def _make_config(args: argparse.Namespace, other_flags: list[str]) -> Config:
-    cfg = config_for_model(args.model, other_flags)
-    settings = {
-        "eval_problems": tuple(args.problems) if args.problems else None,
-        "eval_k": args.k,
-        "eval_limit": args.limit,
-        "out": args.out,
-    }
-    given = {name: value for name, value in settings.items() if value is not None}
-    cfg = replace(cfg, **given)
+    aliases = {"eval_k": args.k, "eval_limit": args.limit, "out": args.out}
+    given = {name: value for name, value in aliases.items() if value is not None}
+    if args.problems:
+        given["eval_problems"] = tuple(args.problems)
+    cfg = replace(config_for_model(args.model, other_flags), **given)
     if args.ask is not None and not args.ask.strip():
         raise ValueError('--ask needs a question, as in: --ask "What is 12 * 34?"')
-    if args.ask and (args.problems or args.k or args.limit or args.out or cfg.dry_run):
+    if args.ask and (given or cfg.dry_run):
         raise ValueError(
             "--ask shows one episode and saves nothing. Leave out --problems, --k, --limit, "
             "--out and --dry-run."
@@ -78,8 +74,17 @@ def _ask(question: str, cfg: Config) -> None:
     with checking_input():
         agent = load_agent(cfg, load_chat(cfg), [Problem(question, "")])
     with agent.sandbox:
-        ask(agent, cfg.phrase(question), cfg.seed, cfg.eval_temperature, cfg.eval_top_p)
+        (episode,) = rollout(
+            agent,
+            [cfg.phrase(question)],
+            seed=cfg.seed,
+            temperature=cfg.eval_temperature,
+            top_p=cfg.eval_top_p,
+        )
     agent.sampler.close()
+    print(printable(agent.chat.decode(episode.tokens)))
+    tokens = f"{episode.response_length} of {agent.max_tokens}"
+    print(f"\n[stop: {episode.stop}; calls: {len(episode.calls)}; tokens: {tokens}]")
 
 
 def _run(cfg: Config) -> None:

@@ -1,21 +1,8 @@
-'''--environment: tools with state. Each episode has its own instance of your class.
+"""--environment: tools with state. Each episode has its own instance of your class.
 
-    class Counter:
-        def reset(self, target, **row):      # gets the columns of the problem's row
-            self.count, self.target = 0, target
-            return f" Reach {target}."       # any text is appended to the question
-
-        def add(self, amount: int) -> int:   # each other public method is a tool; see tools.py
-            """..."""
-            self.count += amount
-            self.done = self.count >= self.target   # if you set it, this ends the episode
-            return self.count
-
-        def get_reward(self):                # the outcome, from the final state
-            return self.count == self.target
-
-But for `done`, this is the convention of TRL's `environment_factory`.
-'''
+`reset(**row)` starts it, `get_reward()` grades its final state, and its other public methods are
+the tools. That is TRL's convention. Here, a true `done` also ends the episode. See docs/tools.md.
+"""
 
 import copy
 import inspect

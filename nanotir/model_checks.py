@@ -73,7 +73,6 @@ def check_layers(name: str, config: Any) -> None:
 
 
 def without_weights(config: Any, **options: Any) -> Any:
-    """Build a model whose tensors have shapes, but take no memory."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, **options)
 

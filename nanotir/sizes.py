@@ -117,7 +117,6 @@ def own_run_limits(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, A
 
 
 def scaled_down(recipe: dict[str, Any], size: str) -> dict[str, Any]:
-    """Return the settings of a recipe's algorithm at this size, in place of the defaults."""
     settings = {name: value for name, value in recipe.items() if name not in _SCALE} | SIZES[size]
     settings["size"] = size
     starts_from_base_model = recipe["plain_dialogue"]

@@ -10,13 +10,15 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import asdict, field, fields
-from numbers import Integral, Real
-from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
 if TYPE_CHECKING:
     from nanotir.recipes import Config
 
+_ALL_ITEMS = CollectionCheckStrategy.ALL_ITEMS
 _BOUNDS = {
     "above": operator.gt,
     "at_least": operator.ge,
@@ -115,46 +117,22 @@ def checked_value(name: str, value: Any, types: dict[str, Any]) -> Any:
         similar = difflib.get_close_matches(name, types, n=1)
         hint = f"Did you mean {similar[0]!r}?" if similar else "The fields of Config list them."
         raise ValueError(f"unknown setting {name!r}. {hint}")
-    try:
-        return _convert(value, types[name])
-    except TypeError:
-        expected = inspect.formatannotation(types[name])
-        raise ValueError(f"{name} cannot be {value!r}. It takes {expected}.") from None
+    plain = _as_plain(value)
+    for candidate in (plain, (plain,)):  # a single item does for a tuple
+        with contextlib.suppress(TypeCheckError):
+            check_type(candidate, types[name], collection_check_strategy=_ALL_ITEMS)
+            if types[name] is bool or not isinstance(candidate, bool):  # to Python, True is an int
+                return candidate
+    expected = inspect.formatannotation(types[name])
+    raise ValueError(f"{name} cannot be {value!r}. It takes {expected}.")
 
 
-def _convert(value: Any, expected: Any) -> Any:
-    """Return `value` as the type `expected`. Raise TypeError if it does not fit."""
-    if isinstance(value, os.PathLike) and expected is str:
+def _as_plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_plain, value))
+    if isinstance(value, os.PathLike):
         return os.fspath(value)
-
-    # For tuple[str, ...], the kind is tuple and the parts are (str, ...).
-    kind, parts = get_origin(expected), get_args(expected)
-    if kind in (Union, UnionType):
-        for alternative in parts:
-            with contextlib.suppress(TypeError):
-                return _convert(value, alternative)
-        raise TypeError
-    if kind is tuple:
-        return _convert_tuple(value, parts)
-    if kind is Literal and value not in parts:
-        raise TypeError
-    if expected in (int, float):
-        numbers = Integral if expected is int else Real  # these take in numpy's numbers too
-        if isinstance(value, bool) or not isinstance(value, numbers):
-            raise TypeError
-        return expected(value)
-    if expected in (str, bool, NoneType) and not isinstance(value, expected):
-        raise TypeError
-    return value
-
-
-def _convert_tuple(value: Any, item_types: tuple[Any, ...]) -> tuple[Any, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
-    if item_types[-1] is Ellipsis:  # any number of items
-        item_types = item_types[:1] * len(items)
-    if len(items) != len(item_types):
-        raise TypeError
-    return tuple(map(_convert, items, item_types))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def changed_settings(saved: dict[str, Any], cfg: "Config", ignore: Collection[str]) -> list[str]:

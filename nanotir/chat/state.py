@@ -28,7 +28,6 @@ def check_stateless(messages: Sequence[Message]) -> None:
 
 
 def _names(code: str) -> tuple[set[str], set[str]]:
-    """Return the names that code defines, in any scope, and those that it uses."""
     try:
         nodes = list(ast.walk(ast.parse(code)))
     except (SyntaxError, ValueError, RecursionError):

@@ -183,19 +183,13 @@ class Chat:
         return tokens, mask
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Turn tokens into their exact text, control tokens included."""
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def pieces(self, tokens: Sequence[int], mask: Sequence[int]) -> list[tuple[int, str]]:
         """Cut the text wherever its author changes. Return each piece's mask value and text."""
-        if len(tokens) != len(mask):
-            raise ValueError(f"there are {len(tokens)} tokens, and the mask has {len(mask)}")
         pieces = []
-        start = 0
-        for by_model, run in groupby(mask):
-            end = start + len(list(run))
-            pieces.append((by_model, self.decode(tokens[start:end])))
-            start = end
+        for by_model, run in groupby(zip(tokens, mask, strict=True), key=lambda pair: pair[1]):
+            pieces.append((by_model, self.decode([token for token, _ in run])))
         return pieces
 
     def exported_template(self) -> str:

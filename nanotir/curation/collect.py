@@ -15,17 +15,21 @@ from nanotir.readers.messages import trajectory_from_row
 from nanotir.recipes import Config
 from nanotir.rl.grading import Group, Verdict, judge_all, report_failures
 from nanotir.rl.sweep import Row, sweep, write_rows
-from nanotir.rollout import Episode
+from nanotir.rollout import Episode, Stop
 from nanotir.run.agent import load_agent, load_chat, load_toolbox, start_sandbox, with_prompt_for
 from nanotir.sandbox import Sandbox
 
 STOPPED = "Stopped. The same command resumes."
-_NO_CALL = "no call that ran"
+# "no_answer" counts as finished, since a program may be all the answer that there is.
+_UNFINISHED = {
+    "length": teacher.CUT_OFF,
+    "calls": teacher.TOO_MANY_CALLS,
+    "unknown_token": "a token outside the vocabulary",
+}
 _GRADER_FAILED = "the grader failed"
 
 
 def collect(args: argparse.Namespace, cfg: Config) -> None:
-    """Sample episodes from a teacher, and write the right ones as trajectories."""
     problems, digest = distinct_problems(args.problems, args.limit, cfg)
     cfg = with_prompt_for(problems, cfg, args.saved)
     examples = _example_messages(args.examples)
@@ -91,16 +95,12 @@ def _graded(
     asked = []
     reasonings = []
     for problem, attempt in attempts:
-        if attempt.fault:
-            outcomes.append({"dropped": attempt.fault})
-        elif cfg.tool and not any(call.ok for call in attempt.calls):
-            outcomes.append({"dropped": _NO_CALL})
+        # The reasoning is not graded: an answer that the teacher only thought of is none.
+        stop: Stop = "answer" if re.search(r"\\boxed|```python", attempt.reply) else "no_answer"
+        episode = Episode(calls=attempt.calls, reply=attempt.reply, stop=stop)
+        if cause := attempt.fault or _why_not_imitated(episode, needs_call=cfg.tool):
+            outcomes.append({"dropped": cause})
         else:
-            # The reasoning is not graded: an answer that the teacher only thought of is none.
-            episode = Episode(calls=attempt.calls, reply=attempt.reply)
-            episode.stop = (
-                "answer" if re.search(r"\\boxed|```python", attempt.reply) else "no_answer"
-            )
             asked.append((problem, episode))
             reasonings.append(attempt.reasoning)
 
@@ -123,17 +123,12 @@ def _example_messages(source: str | None) -> list[Row]:
 
 def _why_not_imitated(episode: Episode, needs_call: bool = True) -> str | None:
     """Say why a student should not imitate this episode, even if its answer is right."""
-    if episode.stop == "length":
-        return teacher.CUT_OFF
-    if episode.stop == "calls":
-        return teacher.TOO_MANY_CALLS
-    if episode.stop == "unknown_token":
-        return "a token outside the vocabulary"
-    # "no_answer" counts as finished, since a program may be all the answer that there is.
+    if episode.stop in _UNFINISHED:
+        return _UNFINISHED[episode.stop]
     if any(call.malformed for call in episode.calls):
         return teacher.MALFORMED_CALL
     if needs_call and not any(call.ok for call in episode.calls):
-        return _NO_CALL
+        return "no call that ran"
     return None
 
 

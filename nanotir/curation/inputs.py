@@ -10,7 +10,6 @@ from nanotir.recipes import Config
 
 
 def distinct_problems(source: str, limit: int | None, cfg: Config) -> tuple[list[Problem], str]:
-    """Return the first problem with each question, and a hash of the raw rows and the limit."""
     digest = Digest([limit, cfg.columns])
     problems = load_problems(
         source,

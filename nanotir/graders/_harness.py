@@ -371,7 +371,6 @@ class _ReplyWriter(pickle.Pickler):
 
 
 def _builtin_name(error: Exception) -> str:
-    """Return the name of the nearest built-in class of `error`, which the tests know too."""
     builtin_classes = [kind for kind in type(error).__mro__ if kind.__module__ == "builtins"]
     return builtin_classes[0].__name__
 

@@ -132,7 +132,6 @@ class Server:
         self._drop([dead_worker, *self._idle])
 
     def _drop(self, workers: list[socket.socket]) -> None:
-        """Close these workers' sockets, which ends them."""
         for worker in workers:
             with contextlib.suppress(OSError):
                 worker.shutdown(socket.SHUT_RDWR)  # wakes a thread that is waiting on it

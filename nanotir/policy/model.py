@@ -105,7 +105,6 @@ class Policy:
         return zeros.masked_scatter(batch.mask, logprobs), entropy
 
     def backward(self, loss: Tensor) -> None:
-        """Add this loss's gradient to what has built up."""
         fsdp.backward(self.loss_scaler.scale(loss))
 
     def step(self, lr: float, max_grad_norm: float) -> float:
@@ -138,7 +137,6 @@ class Policy:
         return not self._is_stepping and all(weight.isfinite().all() for weight in weights)
 
     def _skip_update(self, norm: float, scale: float) -> None:
-        """Drop the gradient, and leave the weights and AdamW's state as they are."""
         self._optimizer.zero_grad()
         if scale > max(1, self.loss_scaler.get_scale()):
             print(

@@ -115,7 +115,6 @@ def _from_cases(cases: list[Any], row: Row) -> _Tests:
 
 
 def _function_name(case: dict[str, Any], row: Row) -> str | None:
-    """Return the function that a case calls, or None if its input goes to standard input."""
     name = case.get("fn_name") or lookup(case, "metadata.func_name")
     is_call = case.get("testtype") == "functional" or case.get("type") == "function_call"
     if is_call and not name:

@@ -57,7 +57,6 @@ def parse_columns(columns: Sequence[str]) -> dict[str, str]:
 
 
 def named_key(field: str) -> str:
-    """Return the key under which a row holds the value that --columns chose for `field`."""
     return f"={field}"
 
 

@@ -31,7 +31,6 @@ def read_domain(row: Row, has_choices: bool) -> str:
 
 
 def data_source(row: Row) -> str:
-    """Return the name of the data set that a row of a verl mixture came from."""
     return str(row.get("data_source")).lower()
 
 

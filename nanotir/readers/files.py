@@ -96,7 +96,6 @@ def _report_bad_rows(n_bad: int, n_rows: int, first_bad: str) -> None:
 
 
 def _as_row(value: Any) -> Row:
-    """Check that a value can be a row, and return it with its column names in lower case."""
     if isinstance(value, ValueError):
         raise value
     if isinstance(value, list):  # ORZ: [the question's turn, the answer's turn]
@@ -147,7 +146,6 @@ def _is_hub_id(name: str) -> bool:
 
 
 def _data_files(path: Path) -> list[Path]:
-    """Return the file itself, or a folder's data files in order, without the hidden ones."""
     if not path.is_dir():
         return [path]
     return sorted(file for file in path.glob("[!.]*") if file.name.lower().endswith(_SUFFIXES))

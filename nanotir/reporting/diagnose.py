@@ -18,7 +18,6 @@ _SOLVED = 0.85  # above this accuracy, low entropy and a flat reward are what su
 
 
 def diagnose(steps: _Steps, settings: _Settings) -> _Findings:
-    """Return what is wrong at the last of these steps."""
     findings: _Findings = {}
     if len(steps) >= _WINDOW:
         for check in (_check_entropy, _check_tools, _check_rewards, _check_sampling):
@@ -55,9 +54,7 @@ def _check_entropy(steps: _Steps, settings: _Settings) -> _Findings:
             f"{settings['clip_high']}, or more varied --problems."
         )
 
-    # One step can wreck a model, so the start is only the first step that trained.
-    trained_steps = [step for step in steps if step["entropy"] is not None]
-    first = _mean(trained_steps[:1], "entropy")
+    first = _mean(steps[:1], "entropy")  # one step can wreck a model
     if now > 1.5 * first + 0.3:
         findings["entropy runaway"] = (
             f"Entropy rose from {first:.2f} to {now:.2f}: the model is drifting towards noise. Try "

@@ -102,14 +102,6 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def _known_spelling(answer: str, known: list[str]) -> str:
-    """Return the first known answer that equals this one, so that 1/2 and 0.5 vote together."""
-    for other in known:
-        if same_answer(answer, other, finished=True):
-            return other
-    return answer
-
-
 def _vote(group: Group) -> float:
     if group.problem.tests is not None or group.problem.row is not None:
         return fmean(group.correct)  # programs and final states cannot vote
@@ -121,7 +113,8 @@ def _vote(group: Group) -> float:
     for episode, verdict in group.judged:
         answer = final_answer(episode.reply)
         if answer and not verdict.correct:  # missing answers do not vote
-            rivals[_known_spelling(answer, list(rivals))] += 1
+            equal = (other for other in rivals if same_answer(answer, other, finished=True))
+            rivals[next(equal, answer)] += 1  # so 1/2 and 0.5 vote together
     if right_votes < max(rivals.values(), default=0):
         return 0.0
     return 1 / (1 + list(rivals.values()).count(right_votes))  # ties share the win

@@ -45,9 +45,6 @@ class _Entry:
     def has_ended(self) -> bool:
         return all(episode.stop for episode in self.episodes)
 
-    def is_graded(self) -> bool:
-        return len(self.verdicts) > 0
-
 
 class Pool:
     """The groups that are under way, alike on every rank. `saved` is an earlier pool's `state`."""
@@ -69,7 +66,6 @@ class Pool:
             self._entries = [_restore(entry) for entry in saved["entries"]]
 
     def state(self) -> dict[str, Any]:
-        """Return the pool as JSON data, for a checkpoint."""
         return {"started": self._started, "entries": [_as_data(entry) for entry in self._entries]}
 
     def take(self, step: int) -> list[Group]:
@@ -98,7 +94,8 @@ class Pool:
             graded = len(self._graded())
             may_refill = graded + len(dropped) < (1 + cfg.max_refills) * size
             missing = max(0, size - graded) if may_refill else 0
-            if missing == 0 and not self._must_wait(step):
+            must_wait = any(self._is_at_max_age(entry, step) for entry in self._ungraded())
+            if missing == 0 and not must_wait:
                 return dropped
             self._top_up(2 * size if cfg.max_age else size + graded, step)
             if cfg.max_age:
@@ -120,7 +117,7 @@ class Pool:
 
     def _play_all(self) -> None:
         """Finish all groups. None carries over, so the ranks can share out the episodes."""
-        new = [entry for entry in self._entries if not entry.is_graded()]
+        new = self._ungraded()
         problems = [entry.problem for entry in new]
         cfg, options = self._cfg, asdict(self._sampling)
         groups = sample_k_each(self._agent, problems, cfg.group_size, cfg, new[0].number, **options)
@@ -130,7 +127,7 @@ class Pool:
     def _play(self, missing: int, step: int) -> None:
         """Finish at least `missing` groups, and all that are too old to carry over."""
         graded = self._graded()
-        unfinished = [entry for entry in self._entries if not entry.is_graded()]
+        unfinished = self._ungraded()
         # A group stays on one rank, where its calls may still be running.
         here = [entry for entry in unfinished if entry.number % RANKS == RANK]
         missing_here = math.ceil(missing * len(here) / len(unfinished))
@@ -164,15 +161,14 @@ class Pool:
         return entries
 
     def _graded(self) -> list[_Entry]:
-        return [entry for entry in self._entries if entry.is_graded()]
+        return [entry for entry in self._entries if entry.verdicts]
+
+    def _ungraded(self) -> list[_Entry]:
+        return [entry for entry in self._entries if not entry.verdicts]
 
     def _remove(self, entries: list[_Entry]) -> None:
         numbers = {entry.number for entry in entries}
         self._entries = [entry for entry in self._entries if entry.number not in numbers]
-
-    def _must_wait(self, step: int) -> bool:
-        unfinished = [entry for entry in self._entries if not entry.is_graded()]
-        return any(self._is_at_max_age(entry, step) for entry in unfinished)
 
     def _is_at_max_age(self, entry: _Entry, step: int) -> bool:
         return step - entry.born >= self._cfg.max_age

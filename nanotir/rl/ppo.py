@@ -36,10 +36,11 @@ def add_token_advantages(models: Models, rows: list[Row], rewards: Tensor, cfg: 
     if cfg.advantage == "reinforce-baseline":
         rewards = rewards - rewards[:, :1]  # makes equal rewards exactly 0, as in grpo_tcr.py
         rewards = rewards - rewards.mean(dim=1, keepdim=True)
-    penalties = _kl_penalties(models, rows, cfg)
-    rewards_by_token = []
-    for reward, mask, penalty in zip(rewards.reshape(-1, 1), masks, penalties, strict=True):
-        rewards_by_token.append(token_rewards(reward, mask, penalty))
+    rewards_by_token = list(map(token_rewards, rewards.reshape(-1, 1), masks))
+    if models.reference is not None:  # the KL is taken from each token's reward
+        for index, reference_logprobs in enumerate(score_rows(models.reference, rows, cfg)):
+            gaps = _tensor(rows[index]["sampler_logprobs"]) - _tensor(reference_logprobs)
+            rewards_by_token[index] -= cfg.kl_coef * gaps * masks[index]
 
     if models.critic is None:
         advantages = [rewards_to_go(row_rewards) for row_rewards in rewards_by_token]
@@ -84,11 +85,11 @@ def update_critic(models: Models, rows: list[Row], step: int, cfg: Config) -> fl
     return sum_over_ranks(total_loss)
 
 
-def token_rewards(rewards: Tensor, mask: Tensor, penalty: Tensor | float = 0.0) -> Tensor:
-    """Put each episode's reward (B,) on the model's last token, and take `penalty` from each."""
+def token_rewards(rewards: Tensor, mask: Tensor) -> Tensor:
+    """Put each episode's reward (B,) on the model's last token."""
     mask = mask.bool()
     is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
-    return torch.where(mask, rewards[:, None] * is_last - penalty, 0)
+    return rewards[:, None] * is_last
 
 
 def rewards_to_go(rewards: Tensor) -> Tensor:
@@ -142,7 +143,7 @@ def value_loss(
     *,
     clip_low: float = 0.2,
     clip_high: float = 0.28,
-    total_tokens: int | None = None,  # of the whole update, as in policy_loss
+    total_tokens: int,  # of the whole update, as in policy_loss
 ) -> Tensor:
     """Return the critic's squared error, clipped as the policy's loss is.
 
@@ -152,22 +153,9 @@ def value_loss(
     values = values[mask]
     old_values = old_values[mask]
     returns = returns[mask]
-    if total_tokens is None:
-        total_tokens = len(values)
     clipped_values = old_values + (values - old_values).clamp(-clip_low, clip_high)
     losses = torch.maximum((values - returns) ** 2, (clipped_values - returns) ** 2) / 2
     return losses.sum() / max(1, total_tokens)
-
-
-def _kl_penalties(models: Models, rows: list[Row], cfg: Config) -> list[Tensor]:
-    """Return what the KL takes from each token's reward. GRPO adds it to the loss instead."""
-    if models.reference is None:
-        return [torch.zeros(())] * len(rows)
-    penalties = []
-    for row, reference_logprobs in zip(rows, score_rows(models.reference, rows, cfg), strict=True):
-        gaps = _tensor(row["sampler_logprobs"]) - _tensor(reference_logprobs)
-        penalties.append(cfg.kl_coef * gaps)
-    return penalties
 
 
 def _tensor(numbers: Sequence[float]) -> Tensor:

@@ -154,7 +154,6 @@ class Progress:
 
 
 def _write_on_first_rank(file: Path, rows: Iterable[Row]) -> None:
-    """Replace `file` with these rows, while the other ranks wait."""
     gather(None)  # Wait until every rank has read what was there.
     if RANK == 0:
         write_json_lines(file, rows)

@@ -100,11 +100,9 @@ def episode_tokens(cfg: Config, chat: Chat, problems: Iterable[Problem]) -> int:
 
 def choose_sampler(cfg: Config) -> str:
     """Return "vllm" or "transformers", and print which it is."""
-    if cfg.sampler == "transformers":
+    is_faster = best_device() != "cuda" and _can_be_packed(cfg)  # than vLLM, on a CPU
+    if cfg.sampler == "transformers" or (cfg.sampler == "auto" and is_faster):
         print("Sampler: transformers")
-        return "transformers"
-    if cfg.sampler == "auto" and best_device() != "cuda" and _can_be_packed(cfg):
-        print("Sampler: transformers (with no GPU, it is faster than vLLM)")
         return "transformers"
     obstacle = why_not_vllm(cfg.model)
     if obstacle and cfg.sampler == "vllm":

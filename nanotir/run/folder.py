@@ -148,7 +148,6 @@ class RunLog:
             )
 
     def has_finished_rl(self, cfg: Config) -> bool:
-        """Say whether the folder holds the model of the last step that `cfg` asks for."""
         return (self.folder / "model").exists() and not self._is_extended(cfg)
 
     def start(self, cfg: Config, guarded: dict[str, bool] | None = None) -> None:
@@ -161,9 +160,10 @@ class RunLog:
             before = self.saved.get("sandbox", {})  # a guard counts only if every start had it
             guarded = {name: on and before.get(name, True) for name, on in (guarded or {}).items()}
             run_id = self.saved.get("id", uuid.uuid4().hex)
+            versions = {package: version(package) for package in _PACKAGES}
             config = {
                 "format_version": migration.FORMAT_VERSION,
-                "versions": _versions(),
+                "versions": {"python": platform.python_version()} | versions,
                 "data": self.digests,
                 "code": self._code,
                 "sandbox": guarded,
@@ -286,13 +286,6 @@ def all_rows(rows_by_source: dict[str, list[Any]]) -> list[Any]:
 def _is_in_use(folder: Path) -> bool:
     """Say whether anything is at `folder`, besides the half-written files that a kill leaves."""
     return any(entry.suffix != ".partial" for entry in folder.glob("*"))
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        versions[package] = version(package)
-    return versions
 
 
 def _start_trackers(cfg: Config, folder: Path, run_id: str) -> list[Any]:

@@ -22,7 +22,7 @@ _GIB = 2**30
 _USABLE = 0.9  # the share of a GPU that tensors may take
 _VLLM_WORK_SPACE = _GIB  # a guess at its activations and CUDA graphs
 _TRAINING = "= while training"
-_SAMPLING = "= while sampling"
+_SAMPLING = "= while sampling, at least"
 _SAVINGS = (
     "At a cost in speed, pass --gradient-checkpointing, or lower --micro-batch-tokens, "
     "--sampler-batch or --sampler-memory. Otherwise pass --lora-rank 16 on one GPU, lower "
@@ -94,15 +94,6 @@ def print_memory_plans(workload: Workload, cfg: Config) -> None:
         cells = [f"{plan[item] / _GIB:8.1f}" for plan in plans]
         print(item.ljust(62) + "".join(cells))
 
-    if workload.sampler == "vllm":
-        print(
-            f"\nThat is the least for sampling. vLLM takes {cfg.sampler_memory:.0%} of the GPU "
-            "(--sampler-memory), and fills the rest\nof its share with KV cache. The more that "
-            "holds, the fewer episodes have to wait."
-        )
-    else:
-        print("\nThe built-in sampler keeps its weights while training. vLLM would free them.")
-
 
 def _memory_plan(workload: Workload, cfg: Config, ranks: int) -> dict[str, float]:
     """Return the bytes that each item takes on one GPU, with the totals among them."""
@@ -132,9 +123,8 @@ def _memory_plan(workload: Workload, cfg: Config, ranks: int) -> dict[str, float
     if workload.sampler != "vllm":  # vLLM gives all its memory back while the model trains
         always["sampler's weights"] = sampling.pop("sampler's weights")
 
-    kept_examples = [length for length in workload.example_lengths if length <= cfg.sft_max_tokens]
     longest_episode = workload.longest_prompt + cfg.max_response_tokens
-    longest_row = max(longest_episode, cfg.micro_batch_tokens, *kept_examples)
+    longest_row = max(longest_episode, cfg.micro_batch_tokens, *workload.example_lengths)
     activations = _activations(model.config, cfg, dtype_bytes, longest_row)
     logits = _LOGIT_BYTES * LOGITS_CHUNK * model.config.vocab_size
     training = {
@@ -167,7 +157,7 @@ def _sampler_items(workload: Workload, cfg: Config, ranks: int) -> dict[str, flo
 
     at_once = cfg.sampler_batch
     if not (cfg.eval_problems or cfg.hold_out or cfg.filter_k):  # only RL's steps are sampled
-        at_once = min(at_once, math.ceil(cfg.problems_per_step / ranks) * cfg.group_size)
+        at_once = min(at_once, math.ceil(cfg.problems_per_step * cfg.group_size / ranks))
     tokens = workload.mean_prompt + cfg.max_response_tokens
     return {
         "sampler's weights": weights,

@@ -188,7 +188,6 @@ def _check_progress(log: RunLog, cfg: Config) -> bool:
 def open_pipeline(
     cfg: Config, make_examples: _MakeExamples, argv: Sequence[str]
 ) -> Iterator[Pipeline]:
-    """Set a run up, let the block do its stages, and then show the results."""
     with _open_log(cfg, cfg.recipe, "train", argv) as (log, cfg):
         with checking_input():  # all that can be wrong with the input shows here, before any work
             pipeline = Pipeline(cfg, log, make_examples)

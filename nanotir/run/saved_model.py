@@ -55,7 +55,6 @@ _TEMPLATES_NOTE = "Put each question into one of the `question_templates` in nan
 
 
 def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config, trained_on: set[str]) -> None:
-    """Write a plain Hugging Face folder, with the settings that shaped the policy's episodes."""
     settings = {name: getattr(cfg, name) for name in _EPISODE_SETTINGS}
     settings["tools"] = _hashes_by_place(cfg.tools)
     settings["environment"] = _hashes_by_place([cfg.environment] if cfg.environment else [])

@@ -71,9 +71,8 @@ class TransformersSampler:
         for job, token, logprob in zip(self._running, tokens, logprobs, strict=True):
             job.tokens.append(token)
             job.logprobs.append(logprob)
-            finish = job.request.why_finished(job.tokens[-len(job.logprobs) :], self._tokenizer)
-            if finish:
-                finished.append(job.completion(finish))
+            if job.request.is_finished(job.tokens[len(job.request.tokens) :], self._tokenizer):
+                finished.append(job.completion())
                 self._recent.append(job)
             else:
                 still_running.append(job)
@@ -85,7 +84,7 @@ class TransformersSampler:
         self._recent += self._running
         self._running = []
         self._waiting = {}
-        return [job.completion("paused") for job in jobs]
+        return [job.completion() for job in jobs]
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:

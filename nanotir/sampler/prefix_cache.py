@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from nanotir.sampler.protocol import Completion, Finish, Request
+from nanotir.sampler.protocol import Completion, Request
 
 _PROMPT_ROWS = 1024  # how many tokens of a prompt attend in one call
 _SHARED_ROWS = {"cpu": 8}  # how many requests share one call's slots; other devices pad instead
@@ -37,9 +37,9 @@ class Job:
     placed: int = 0  # how many of its tokens have a slot
     last_slot: int = NO_SLOT
 
-    def completion(self, finish: Finish) -> Completion:
+    def completion(self) -> Completion:
         sampled = self.tokens[len(self.request.tokens) :]
-        return Completion(self.request.id, sampled, self.logprobs, finish)
+        return Completion(self.request.id, sampled, self.logprobs)
 
 
 class Span(NamedTuple):

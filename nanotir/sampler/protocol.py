@@ -8,11 +8,9 @@ running batch at once.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
-
-Finish = Literal["stop_id", "stop_string", "length", "paused"]
 
 
 @dataclass(frozen=True)
@@ -28,25 +26,22 @@ class Request:
     stop_strings: tuple[str, ...] = ()
     seed: int = 0
 
-    def why_finished(self, sampled: list[int], tokenizer: Any) -> Finish | None:
-        """Say why the newest of the `sampled` tokens ends this request, or None if it goes on."""
-        if sampled[-1] in self.stop_ids:
-            return "stop_id"
+    def is_finished(self, sampled: list[int], tokenizer: Any) -> bool:
+        """Say whether the newest of the `sampled` tokens ends this request."""
         for stop in self.stop_strings:
             # A token is a byte or more, so this many tokens hold the whole string.
             if stop in tokenizer.decode(sampled[-len(stop.encode()) - 1 :]):
-                return "stop_string"
-        return "length" if len(sampled) >= self.max_tokens else None
+                return True
+        return sampled[-1] in self.stop_ids or len(sampled) >= self.max_tokens
 
 
 @dataclass(frozen=True)
 class Completion:
-    """What was sampled for a request, and why it ended."""
+    """What was sampled for a request."""
 
     id: int
     tokens: list[int]  # includes the stop id, or the whole token that completed a stop string
     logprobs: list[float]  # under the distribution that was sampled: after temperature and top-p
-    finish: Finish
 
     def __post_init__(self) -> None:
         if math.isnan(sum(self.logprobs)):

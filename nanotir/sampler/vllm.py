@@ -134,8 +134,7 @@ class VllmSampler:
         prompt: Any = {"prompt_token_ids": list(request.tokens)}
         self._engine.add_request(str(request.id), prompt, settings)
         self._requests[request.id] = request
-        # "paused" is a placeholder, until `step` sets the real reason.
-        self._so_far[request.id] = Completion(request.id, tokens=[], logprobs=[], finish="paused")
+        self._so_far[request.id] = Completion(request.id, tokens=[], logprobs=[])
 
     def busy(self) -> bool:
         return self._engine.has_unfinished_requests()
@@ -149,17 +148,15 @@ class VllmSampler:
             request_id = int(output.request_id)
             request, so_far = self._requests[request_id], self._so_far[request_id]
             (new,) = output.outputs  # a request has one sample, and this is what the step added
-            finish = None
             for token, logprobs in zip(new.token_ids, new.logprobs, strict=True):
-                if finish is None:
-                    so_far.tokens.append(token)
-                    so_far.logprobs.append(logprobs[token].logprob)
-                    finish = request.why_finished(so_far.tokens, self._tokenizer)
-            if finish:
-                del self._requests[request_id], self._so_far[request_id]
-                self._engine.abort_request([output.request_id])  # vLLM has not seen a stop string
-                finished.append(replace(so_far, finish=finish))
-            elif output.finished:
+                so_far.tokens.append(token)
+                so_far.logprobs.append(logprobs[token].logprob)
+                if request.is_finished(so_far.tokens, self._tokenizer):
+                    del self._requests[request_id], self._so_far[request_id]
+                    self._engine.abort_request([output.request_id])  # it knows no stop strings
+                    finished.append(replace(so_far))  # a new `Completion` checks for NaN
+                    break
+            if output.finished and request_id in self._requests:
                 raise RuntimeError(f"vLLM ended a request with {new.finish_reason!r}.")
         return finished
 

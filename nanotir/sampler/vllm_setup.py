@@ -39,7 +39,6 @@ def cpu_options(config: Any, dtype: torch.dtype, max_tokens: int) -> dict[str, A
 
 
 def set_environment(on_gpu: bool) -> None:
-    """Set the variables that vLLM reads, before it is imported."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the weights must be in this process
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     os.environ["DO_NOT_TRACK"] = "1"
