@@ -16,9 +16,9 @@ FLAGS = [
     *("--environment", f"{SAMPLES}/orders.py:Orders"),
     *("--trajectories", SAMPLES / "orders_trajectories.jsonl"),
     *("--problems", SAMPLES / "orders_train.jsonl"),
-    *("--overlong-buffer", 0, "--base-eval-limit", 20),
+    *("--max-response-tokens", 176, "--overlong-buffer", 0, "--base-eval-limit", 20),
     *("--sft-batch", 4, "--sft-max-steps", 24, "--sft-lr", 2e-4),
-    *("--steps", 10, "--updates-per-step", 2),
+    *("--steps", 12),
 ]
 
 

@@ -1,7 +1,8 @@
 """Write the problems and trajectories of orders.py: python samples/make_orders.py [FOLDER]
 
 The training, dev and held-out problems each have customers of their own. The trajectories are
-scripted, and their tool outputs are real. They show only the plainest wording of each request.
+scripted, and their tool outputs are real. In them a customer has only one order, so RL has to
+teach the choice among four.
 """
 
 import random
@@ -41,15 +42,16 @@ REQUESTS = {
 }
 
 
-def make_rows(rng: random.Random, split: str, count: int, wordings: int) -> list[dict[str, Any]]:
+def make_rows(rng: random.Random, split: str, size: int, orders: int) -> list[dict[str, Any]]:
     rows = []
     for customer in CUSTOMERS[split]:
         for item in ITEMS:
             for status, requests in REQUESTS.items():
-                request = rng.choice(requests[:wordings]).format(customer=customer, item=item)
+                request = rng.choice(requests).format(customer=customer, item=item)
                 prompt = [{"role": "user", "content": request}]
-                rows.append({"prompt": prompt, "customer": customer, "item": item, "status": status})
-    return rng.sample(rows, count)
+                columns = {"customer": customer, "item": item, "status": status, "count": orders}
+                rows.append({"prompt": prompt} | columns)
+    return rng.sample(rows, size)
 
 
 def solve(row: dict[str, Any]) -> dict[str, Any]:
@@ -70,10 +72,10 @@ def solve(row: dict[str, Any]) -> dict[str, Any]:
 
 def write_files(folder: Path) -> None:
     rng = random.Random(0)
-    for split, count in SIZES.items():
-        write_json_lines(folder / f"orders_{split}.jsonl", make_rows(rng, split, count, wordings=3))
+    for split, size in SIZES.items():
+        write_json_lines(folder / f"orders_{split}.jsonl", make_rows(rng, split, size, orders=4))
     random.seed(0)  # for the orders' ids
-    trajectories = map(solve, make_rows(rng, "train", 96, wordings=1))
+    trajectories = map(solve, make_rows(rng, "train", 96, orders=1))
     write_json_lines(folder / "orders_trajectories.jsonl", trajectories)
 
 

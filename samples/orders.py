@@ -13,9 +13,9 @@ pen plate rope rug shirt spoon tent towel vase""".split()
 
 
 class Orders:
-    def reset(self, customer: str, item: str, status: str, **other_columns: object) -> None:
-        """Fill a new database, in which `customer` has three orders. One is of `item`."""
-        other_items = random.sample([other for other in ITEMS if other != item], 2)
+    def reset(self, customer: str, item: str, status: str, count: int, **others: object) -> None:
+        """Fill a new database, in which `customer` has `count` orders. One is of `item`."""
+        other_items = random.sample([other for other in ITEMS if other != item], count - 1)
         orders = [(customer, one) for one in (item, *other_items)] + [("Zoe", item)]
         ids = random.sample(range(100, 1000), len(orders))
 

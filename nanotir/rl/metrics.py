@@ -93,7 +93,7 @@ def update_metrics(updates: list[dict[str, float]]) -> dict[str, Any]:
     metrics["logprob_gap"] = gaps[0] if gaps else None  # later updates see weights that have moved
     metrics["grad_norm"] = fmean(update["grad_norm"] for update in updates) if updates else None
     metrics["trained_tokens"] = round(sum(update["tokens"] for update in updates))
-    return {"clip_fraction": None, "kl": None} | metrics
+    return dict.fromkeys(["clip_fraction", "kl"], 0.0 if updates else None) | metrics
 
 
 def episode_metrics(groups: Sequence[Group]) -> dict[str, Any]:
