@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The models in these tests are tiny, so two processes with a thread each beat one with two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-vllm vllm gpu-check lint
+.PHONY: demo test test-slow test-vllm vllm gpu-check rehearsal lint
 
 demo: .venv/installed  # more flags: make demo ARGS="--seed 1"
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 \
@@ -23,6 +23,9 @@ vllm: .venv/installed-vllm
 gpu-check: .venv/installed
 	$(BIN)/python experiments/gpu_check.py $(ARGS)
 
+rehearsal: .venv/installed-dev
+	$(BIN)/python experiments/rehearsal.py $(ARGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -36,6 +39,7 @@ lint: .venv/installed-dev
 
 .venv/installed-dev: requirements-dev.txt .venv/installed
 	$(BIN)/pip install -r requirements-dev.txt
+	$(BIN)/pip install --no-deps qwen-agent==0.0.34  # only for its file with Qwen's vocabulary
 	touch $@
 
 .venv/installed-vllm: requirements-gpu.txt .ci/install_vllm.py .venv/installed

@@ -113,19 +113,16 @@ class ScriptedSampler:
 
     def pause(self):
         requests, self.queue = self.queue, []
-        return [Completion(request.id, [], [], "paused") for request in requests]
+        return [Completion(request.id, [], []) for request in requests]
 
     def complete(self, request):
         turn = self.scripts[request.id].pop(0)
         tokens = ids(self.chat, turn) if isinstance(turn, str) else turn
-        if len(tokens) > request.max_tokens:
-            tokens, finish = tokens[: request.max_tokens], "length"
-        elif tokens[-1] in request.stop_ids:
-            finish = "stop_id"
-        else:
-            assert any(stop in self.chat.decode(tokens) for stop in request.stop_strings)
-            finish = "stop_string"
-        return Completion(request.id, tokens, [-1.0] * len(tokens), finish)
+        tokens = tokens[: request.max_tokens]
+        assert request.is_finished(tokens, self.chat.tokenizer) or any(
+            stop in self.chat.decode(tokens) for stop in request.stop_strings
+        )
+        return Completion(request.id, tokens, [-1.0] * len(tokens))
 
 
 def play(chat, sandbox, *scripts, max_tokens=2000, max_calls=3, notice=""):

@@ -4,6 +4,8 @@ import random
 import resource
 import sys
 import time
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,8 @@ import torch._inductor.config
 from helpers import make_updates_once, padded_logprobs, token_level_rows, whole_batch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from nanotir.chat import Chat
+from nanotir.data import Problem
 from nanotir.errors import TrainingError
 from nanotir.packing import micro_batches, padded
 from nanotir.policy import Policy, scorer
@@ -20,8 +24,10 @@ from nanotir.ranks import RANK, RANKS, gather, joined, own_cores, share
 from nanotir.recipes import Config
 from nanotir.rl.grading import Group, Verdict
 from nanotir.rl.models import Models, load_models, score_rows
-from nanotir.rollout import Episode
-from nanotir.train import backward
+from nanotir.rollout import Agent, Episode
+from nanotir.run.folder import RunLog
+from nanotir.sampler import Completion
+from nanotir.train import backward, train_rl
 
 # The (length, advantage) of each row. Each is a micro-batch, and these are dealt to the ranks.
 UPDATES = {
@@ -103,7 +109,7 @@ def compiled(model):
         expected = padded_logprobs(plain, tokens, 0.7) * mask
         expected.sum().backward()
         with torch.compiler.set_stance("fail_on_recompile" if seed > 0 else "default"):
-            for micro in micro_batches(rows, 999, has_kl=True):
+            for micro in micro_batches(rows, 999):
                 logprobs, _ = policy.score(micro.batch, 0.7)
                 torch.testing.assert_close(logprobs, expected[micro.indices], atol=1e-4, rtol=0)
                 policy.backward(logprobs.sum())
@@ -172,6 +178,55 @@ def faults(model, refused_model):
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     with pytest.raises(OSError, match="File too large"):
         policy.save(Path("export"), AutoTokenizer.from_pretrained(model), [2])
+
+
+class LongTailed:
+    """A scripted sampler. Lengths are log-normal: alike within a group, and capped."""
+
+    def __init__(self, cfg, end_token):
+        self.cfg, self.end_token, self.queue = cfg, end_token, []
+        self.tokens, self.cache_reads = Counter(), Counter()  # by step
+
+    def add(self, request):
+        self.queue.append(request)
+
+    def busy(self):
+        return bool(self.queue)
+
+    def step(self):
+        request = self.queue.pop()
+        group = request.id // self.cfg.group_size
+        typical = random.Random(f"group {group}").lognormvariate(3.2, 0.8)
+        length = typical * random.Random(request.seed).lognormvariate(0, 0.4)
+        length = min(1 + round(length), request.max_tokens)
+        self.tokens[group // self.cfg.problems_per_step] += length
+        self.cache_reads[group // self.cfg.problems_per_step] += length**2 / 2
+        tokens = [30] * (length - 1) + [self.end_token]
+        return [Completion(request.id, tokens, [-1.0] * length)]
+
+    def load_weights(self, weights):
+        list(weights)
+
+    def sleep(self):
+        pass
+
+
+def balance(model):
+    """Run `train_rl` with the paper's batch, at a hundredth of its lengths."""
+    cfg = Config(model=model, steps=5, problems_per_step=64, group_size=16, save_every=None)
+    cfg = replace(cfg, max_response_tokens=205, overlong_buffer=0, micro_batch_tokens=8192)
+    chat = Chat(model, **cfg.prompting())
+    sampler = LongTailed(cfg, chat.stop_ids[0])
+    problems = [Problem(f"{number}?", "1") for number in range(320)]
+    with RunLog("run", "") as log:
+        log.start(cfg)
+        agent = Agent(chat, sampler, None, cfg.max_response_tokens, cfg.max_calls)
+        train_rl(Policy(model, torch.float32), agent, problems, {}, log, cfg)
+    for name in ("tokens", "cache_reads"):
+        work = torch.tensor(
+            [[one[step] for step in range(5)] for one in gather(getattr(sampler, name))]
+        )
+        print(f"{name}: {(work.amax(0) / work.float().mean(0)).mean():.3f}")
 
 
 def slow(seconds):

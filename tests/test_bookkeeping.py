@@ -107,7 +107,7 @@ def test_rows_equal_those_from_one_padded_table(tiny_model, advantage):
 
     mask = column("mask")
     gaps = column("sampler_logprobs") - padded(score_rows(policy, rows, cfg)).cpu()
-    table = token_rewards(rewards.flatten(), mask, 0.1 * gaps)
+    table = token_rewards(rewards.flatten(), mask) - 0.1 * gaps * mask
     expected = whiten(rewards_to_go(table), mask)
     if advantage == "ppo":
         values = padded(score_rows(critic, rows, cfg)).cpu()

@@ -3,7 +3,8 @@ import random
 import pytest
 from helpers import END, call_text, ids, play, save_tiny_model
 
-from nanotir.chat import PYTHON_TOOL, Chat, call_message
+from nanotir.chat import Chat, call_message
+from nanotir.chat.messages import python_tool
 
 MESSAGES = [
     {"role": "user", "content": "Q?"},
@@ -39,7 +40,7 @@ def test_qwen_templates(public_data, tmp_path, sandbox, name):
     chat = Chat(save_tiny_model(tmp_path, template=template), "hermes", "")
     chat.format = "hermes"
     tokens, mask = chat.encode(MESSAGES)
-    whole = chat.tokenizer.apply_chat_template(MESSAGES, tools=[PYTHON_TOOL], tokenize=False)
+    whole = chat.tokenizer.apply_chat_template(MESSAGES, tools=[python_tool()], tokenize=False)
     assert tokens == ids(chat, whole.removesuffix("\n"))
     assert trained_text(chat, tokens, mask) == "".join(turns(chat))
     (episode,), _ = play(chat, sandbox, turns(chat))
@@ -88,7 +89,7 @@ def test_printed_control_tokens_stay_text(chat):
         ([0, 2, 5], "At turn 2: expected call or answer or end, found output."),
         ([0, 1, 5], "At turn 3: expected output, found answer."),
         ([0, 1], "At turn 3: expected output, found end."),
-        ([0, 1, 2], "At turn 4: expected call or answer, found end."),
+        ([0, 1, 2, 0], "At turn 4: expected call or answer or end, found question."),
     ],
 )
 def test_a_turn_out_of_order_is_refused_and_named(chat, order, note):

@@ -69,8 +69,8 @@ def test_the_smoke_recipe_end_to_end(tmp_path, ranks, sampler):
         ("--recipe nope", "Choose from: demo, smoke"),
         ("--model ./nope", "cannot load the model './nope'"),
         ("--reward-function nope.py:f", "Write it as FILE.py:NAME"),
-        (f"--reward-function {ROOT}/reward.py:nope", "has no function nope"),
-        ("--group-size 1", "--group-size 2 or more"),
+        (f"--reward-function {ROOT}/reward.py:nope", "has no function or class nope"),
+        ("--group-size 1", "--group-size is 1. Pass a number that is at least 2"),
         ("--temperature 0", "--temperature is 0"),
         ("--lr nan", "--lr is nan"),
         ("--steps -1", "--steps is -1"),
@@ -79,7 +79,7 @@ def test_the_smoke_recipe_end_to_end(tmp_path, ranks, sampler):
         ("--max-response-tokens 9999", "sees 2048 tokens"),
         ("--max-prompt-tokens 5", "kept 0 of"),
         (f"--eval-problems {ROOT}/samples/train.jsonl", "in an evaluation set"),
-        ("--adam-betas 0.9 1", "--adam-betas are two numbers"),
+        ("--adam-betas 0.9 1", "--adam-betas is 1.0. Pass a number that is below 1"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(run, tiny_model, tmp_path, flags, message):
@@ -101,7 +101,7 @@ def test_own_files_twice_and_never_over_other_files(run, tiny_model, tmp_path):
     run("train.py", *flags)
     run("train.py", *flags)
     first, _ = (tmp_path / "runs").iterdir()
-    names = "checkpoint config.json episodes metrics.jsonl model report.html".split()
+    names = "checkpoint config.json episodes metrics.jsonl model report.html starts.jsonl".split()
     assert sorted(path.name for path in first.iterdir()) == names
     with pytest.raises(SystemExit, match="never overwritten"):
         run("train.py", *flags, "--out", first / "model")
@@ -206,6 +206,9 @@ def test_trackers_get_the_metrics_of_two_ranks(tiny_model, tmp_path):
     events = EventAccumulator(str(tmp_path / "run" / "nanotir")).Reload()
     assert [event.value for event in events.Scalars("rl/entropy")] == pytest.approx(entropies)
     assert [event.step for event in events.Scalars("eval/avg")] == [2]
+    assert [event.step for event in events.Scalars("sft/loss")] == [1, 2, 3]
+    for tag in ("scores-base/avg", "scores-sft/avg", "scores-rl-test.jsonl/avg"):
+        assert len(events.Scalars(tag)) == 1
     (offline,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
     assert all(repr(entropy).encode() in offline.read_bytes() for entropy in entropies)
 

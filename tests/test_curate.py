@@ -19,7 +19,8 @@ from helpers import (
     trajectory,
     write_jsonl,
 )
-from transformers import AutoModelForTokenClassification, AutoTokenizer
+from safetensors.torch import save_file
+from transformers import AutoModel, AutoTokenizer
 
 from nanotir.chat import Chat, named_call_message
 from nanotir.curation.collect import _messages, _why_not_imitated
@@ -220,24 +221,24 @@ def test_rank_by_the_heuristic_drops_wrong_answers_first(run, tmp_path, capsys):
     assert "a heuristic, not a reward model" in capsys.readouterr().out
 
 
-PRM_CODE = """
-from pathlib import Path
-from transformers import Qwen2ForTokenClassification
-Path("the code ran").touch()
-class Judge(Qwen2ForTokenClassification): pass
-"""
-
-
-def test_rank_by_a_prm_whose_code_runs_only_when_allowed(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+def test_rank_by_a_prm_runs_none_of_its_code(run, tmp_path):
+    """The folder is laid out as Qwen2.5-Math-PRM's is."""
     folder = save_tiny_model(tmp_path / "prm", "qwen2", vocab_size=300)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<extra_0>"]})
     tokenizer.save_pretrained(folder)
-    judge = AutoModelForTokenClassification.from_pretrained(folder, num_labels=2).eval()
-    judge.config.auto_map = {"AutoModel": "judge_code.Judge"}
-    judge.save_pretrained(folder)
-    (tmp_path / "prm" / "judge_code.py").write_text(PRM_CODE)
+    body = AutoModel.from_pretrained(folder).eval()
+    head = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
+    config = json.loads((tmp_path / "prm" / "config.json").read_text())
+    config["architectures"] = ["Qwen2ForProcessRewardModel"]
+    config["auto_map"] = {"AutoModel": "own.Model", "AutoConfig": "own.Config"}
+    (tmp_path / "prm" / "config.json").write_text(json.dumps(config))
+    (tmp_path / "prm" / "own.py").write_text("open('the code ran', 'w')")
+
+    def save_weights():
+        weights = torch.nn.ModuleDict({"model": body, "score": head}).state_dict()
+        weights["lm_head.weight"] = torch.zeros(300, 32)
+        save_file(weights, tmp_path / "prm" / "model.safetensors")
 
     def expected(question):
         steps = ["```python\n6*7\n```", "```output\n42\n```", "\\boxed{42}"]
@@ -245,20 +246,25 @@ def test_rank_by_a_prm_whose_code_runs_only_when_allowed(run, tmp_path, monkeypa
         chances = []
         for step in steps:  # the model is causal, so each step can be judged on its own prefix
             text += step + "<extra_0>"
-            logits = judge(torch.tensor([tokenizer.encode(text)])).logits[0, -1]
+            logits = head(body(torch.tensor([tokenizer.encode(text)])).last_hidden_state)[0, -1]
             chances.append(logits.softmax(-1)[1].item())
         return sum(chances) / 3
 
     questions = ["A?", "Bb?", "Ccc?", "D" * 3000]
     file = write_jsonl(tmp_path / "t.jsonl", [vars(trajectory(q)) for q in questions])
     flags = ["rank", "--trajectories", file, "--top", 2, "--prm", folder, "--dtype", "float32"]
-    with pytest.raises(SystemExit, match="--trust-remote-code"):
+    with pytest.raises(SystemExit, match="has no weight score.0"):
         run("curate.py", *flags, "--out", "r.jsonl")
-    assert not (tmp_path / "the code ran").exists()
-    run("curate.py", *flags, "--out", "r.jsonl", "--trust-remote-code")
+    save_weights()
+    run("curate.py", *flags, "--out", "r.jsonl")
     best = sorted(map(expected, questions[:3]), reverse=True)[:2]
     assert [row["score"] for row in read_jsonl("r.jsonl")] == pytest.approx(best, abs=1e-5)
-    assert (tmp_path / "the code ran").exists()
+    assert not (tmp_path / "the code ran").exists()
+
+    head[2].bias.data[0] = torch.nan
+    save_weights()
+    with pytest.raises(SystemExit, match="not numbers"):
+        run("curate.py", *flags, "--out", "nan.jsonl")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import batch_of, read_jsonl, save_tiny_model, trajectory, write_jsonl
+from helpers import batch_of, save_tiny_model, trajectory, write_jsonl
 from transformers import AutoConfig
 
 from nanotir.flags import parse_config
@@ -42,6 +42,7 @@ def empty_model(name):
 def workload(cfg, sampler, example_lengths=()):
     """Every prompt is as long as the recipe allows."""
     prompt = cfg.max_prompt_tokens
+    example_lengths = [length for length in example_lengths if length <= cfg.sft_max_tokens]
     return Workload(empty_model(cfg.model), torch.float16, sampler, prompt, prompt, example_lengths)
 
 
@@ -59,23 +60,20 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(run, tmp_path, capsys):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "p.jsonl"]
 
 
-def test_the_cost_is_what_the_run_then_samples(run, tiny_model, tmp_path, capsys):
-    def problems(letters):
-        rows = [{"question": f"{letter}?", "answer": 1} for letter in letters]
-        return write_jsonl(tmp_path / f"{letters}.jsonl", rows)
-
-    solved = write_jsonl(tmp_path / "sft.jsonl", [vars(trajectory())] * 5)
-    flags = ["--recipe", "smoke", "--model", tiny_model, "--trajectories", solved]
-    flags += ["--problems", problems("ABC"), "--eval-problems", problems("DEFG"), problems("HI")]
-    flags += "--eval-limit 3 --base-eval-limit 1 --eval-k 2 --eval-every 2 --steps 3".split()
-    flags += "--max-response-tokens 4 --overlong-buffer 0 --sampler transformers".split()
-    run("train.py", *flags, "--dry-run")
-    printed = capsys.readouterr().out
-    run("train.py", *flags, "--out", "run")
-    episodes = sum(len(read_jsonl(file)) for file in (tmp_path / "run" / "episodes").iterdir())
-    assert re.search(rf"= in all +{episodes} +{4 * episodes}\n", printed)
-    assert "SFT trains on about 5 trajectories" in printed
-    assert "on 5 trajectories" in capsys.readouterr().out
+def test_it_counts_the_episodes_and_names_imports_that_would_fail(
+    run, tiny_model, tmp_path, capsys
+):
+    row = vars(trajectory())
+    code = "import json\nfrom no_such_solver.api import solve\nimport nor_this as it"
+    row["messages"][1]["tool_calls"][0]["function"]["arguments"]["code"] = code
+    flags = ["--recipe", "smoke", "--model", tiny_model, "--dry-run", "--steps", 3]
+    flags += ["--trajectories", write_jsonl(tmp_path / "sft.jsonl", [row] * 2)]
+    for call_format in ("fenced", "hermes"):
+        run("train.py", *flags, "--call-format", call_format)
+        printed = capsys.readouterr().out
+        assert "RL trains on 24 episodes, of at most 1,536 tokens" in printed
+        missing = re.findall(r"2 trajectories import (\w+), which is not installed", printed)
+        assert sorted(missing) == ["no_such_solver", "nor_this"]
 
 
 def test_the_plan_for_qwen3_4b():

@@ -69,7 +69,7 @@ def test_each_domain_has_its_grader(chat, sandbox):
         "broken": [Problem("Q?", "", "code", {"inputs": ["1"], "outputs": []})],
     }
     reply = "\\boxed{50.58}\n```python\ndef f(x): return 2 * x\n```" + END
-    agent = Agent(chat, ScriptedSampler(chat, [[reply] * 4]), sandbox, 500, 2)
+    agent = Agent(chat, ScriptedSampler(chat, [[reply]] * 4), sandbox, 500, 2)
     scores, records = evaluate(agent, sets, Config(), "test")
     assert [own["avg"] for own in scores["sets"].values()] == [0, 1, 1, 0]
     assert scores["grader_failures"] == 1 and "ValueError" in records[3]["grader_failure"]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import asdict
 
 import pytest
 from helpers import read_jsonl, trajectory, write_jsonl
@@ -11,6 +12,7 @@ from nanotir.flags import parse_config
 from nanotir.migration import as_begun
 from nanotir.recipes import get_recipe
 from nanotir.run.held_out import _draw_tenth
+from nanotir.validation import as_saved
 
 QUICK = "--size smoke --sampler transformers --max-response-tokens 4 --overlong-buffer 0".split()
 
@@ -98,7 +100,7 @@ def test_a_resumed_run_keeps_the_values_that_its_recipe_had():
     for saved in ({"seed": 0}, {"hold_out": False, "adam_betas": [0.9, 0.999]}):
         resumed = as_begun(saved, cfg)
         assert (resumed.hold_out, resumed.adam_betas) == (False, (0.9, 0.999))
-    assert as_begun({"hold_out": True, "adam_betas": [0.9, 0.95]}, cfg) == cfg
+    assert as_begun(as_saved(asdict(cfg)), cfg) == cfg
 
     old = {"sampler_memory": 0.6}
     assert get_recipe("demyagent-4b").sampler_memory == 0.75

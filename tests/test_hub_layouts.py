@@ -1,15 +1,25 @@
 """The layouts of the papers' data sets, on small files written here. The real ones are not read."""
 
+import base64
 import json
+import os
+import pickle
+import subprocess
+import sys
+import zlib
 
 import datasets
 import pyarrow.parquet
 import pytest
-from helpers import write_jsonl
+from helpers import ROOT, trajectory, write_jsonl
 
-from nanotir.chat import call_message
+from nanotir.chat import Chat, call_message
 from nanotir.data import Problem, load_problems, load_trajectories
-from nanotir.reward import is_correct
+from nanotir.readers.overlap import is_among, question_key
+from nanotir.recipes import get_recipe
+from nanotir.reward import grade, is_correct
+from nanotir.run.held_out import unseen_sets
+from nanotir.sft import make_examples
 
 DAPO = (
     "Solve the following math problem step by step. The last line of your response should be of "
@@ -133,3 +143,81 @@ def test_a_cut_parquet_file_is_named(tmp_path):
     (tmp_path / "p.parquet").write_bytes((tmp_path / "p.parquet").read_bytes()[:-20])
     with pytest.raises(ValueError, match="p.parquet is not a whole parquet file"):
         load_problems(tmp_path / "p.parquet")
+
+
+def test_open_agentrls_instructions_stay_and_hide_no_held_out_question(tmp_path):
+    question = "Analyze and solve the following math problem step by step. \n\nWhat is 6 * 7?"
+    question += "\n\nThe tool could be used for more precise work. A. B. C. D. Use \\boxed{'this'}."
+    file = write_jsonl(tmp_path / "p.jsonl", [verl_row("math_dapo", question, "42")])
+    assert load_problems(file) == [Problem(question, "42")]
+    assert is_among(question, {question_key("What is 6 * 7?")})
+    assert get_recipe("demyagent-4b").phrase(question) == question
+
+
+def test_a_question_gets_the_template_of_its_domain_in_rl_and_in_sft(tiny_model):
+    templates = ["math=M {question} \\boxed{}", "code=C {question}"]
+    cfg = get_recipe(model=tiny_model, question_templates=templates, system_prompt="")
+    assert [cfg.phrase("{x}", domain) for domain in ("physics", "code")] == [
+        "M {x} \\boxed{}",
+        "C {x}",
+    ]
+    chat = Chat(tiny_model, **cfg.prompting())
+    (example,) = make_examples([trajectory()], chat, set(), cfg)
+    assert chat.decode(example["tokens"]).startswith(chat.decode(chat.prompt("M Q? \\boxed{}")))
+    with pytest.raises(ValueError, match="DOMAIN=TEXT"):
+        get_recipe(question_templates="math=no place for it")
+
+    worded = Chat(tiny_model, "hermes", "", plain=True, tool_text=("Runs it.", "The code."))
+    assert "code_interpreter(code: string): Runs it." in worded.decode(worded.prompt("Q?"))
+
+
+def livecodebench_row(private, **columns):
+    packed = base64.b64encode(zlib.compress(pickle.dumps(private))).decode()
+    public = [{"input": "1", "output": "2", "testtype": columns.pop("testtype", "stdin")}]
+    row = {"question_content": "Double it.", "starter_code": "", "metadata": "{}"}
+    return row | {"public_test_cases": json.dumps(public), "private_test_cases": packed} | columns
+
+
+def test_livecodebenchs_own_layout_has_its_hidden_tests(tmp_path, sandbox):
+    cases = [
+        [{"input": "21", "output": "42", "testtype": kind}] for kind in ("stdin", "functional")
+    ]
+    starter = "class Solution:\n    def double(self, x: int) -> int:"
+    function = {"starter_code": starter, "metadata": '{"func_name": "double"}'}
+    rows = [livecodebench_row(json.dumps(cases[0]))]
+    rows.append(livecodebench_row(json.dumps(cases[1]), testtype="functional", **function))
+    by_stdin, by_call = load_problems(write_jsonl(tmp_path / "test6.jsonl", rows))
+    assert by_call.question.endswith(starter)
+
+    def passes(problem, program):
+        return grade(f"```python\n{program}\n```", "", tests=problem.tests, run=sandbox.run)
+
+    assert passes(by_stdin, "print(2 * int(input()))") and not passes(by_stdin, "print(2)")
+    assert passes(by_call, f"{starter} return 2 * x") and not passes(by_call, f"{starter} return 2")
+
+    visible = Problem("1 gives 2.", "", "code", STDIN)
+    names = unseen_sets({"official": [by_stdin], "authors": [visible]}, "model", seen=set())
+    assert list(names) == ["official", "authors (sample tests only, so not the benchmark's score)"]
+
+
+def test_livecodebenchs_pickle_runs_no_code(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    with pytest.raises(ValueError, match="its tests are damaged"):
+        load_problems(write_jsonl(tmp_path / "p.jsonl", [livecodebench_row(Touch())]))
+    assert not (tmp_path / "touched").exists()
+
+
+def test_a_cached_data_set_loads_by_its_parts_offline(tmp_path):
+    cached = tmp_path / "hub" / "datasets--owner--set"
+    write_parquet(
+        cached / "snapshots" / ("a" * 40) / "part" / "x.parquet", [{"problem": "Q", "answer": 1}]
+    )
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("a" * 40)
+    environment = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    environment["HF_HUB_CACHE"] = str(tmp_path / "hub")
+    command = [sys.executable, ROOT / "data.py", "owner/set:part"]
+    assert json.loads(subprocess.check_output(command, env=environment))["question"] == "Q"

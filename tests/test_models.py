@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import assert_matches, batch_of, drain, plain_logprobs, save_tiny_model, tiny_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from nanotir.model_checks import check_model
@@ -108,6 +109,30 @@ def test_a_leak_that_no_config_shows_is_refused(tiny_model, monkeypatch, load, d
     monkeypatch.setattr(LlamaMLP, "forward", leaky_forward)
     with pytest.raises(ValueError, match="differently packed and alone"):
         load(tiny_model, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load", [Policy, TransformersSampler])
+def test_attention_scores_as_large_as_qwen2_5s_are_no_fault(tmp_path, monkeypatch, load):
+    """Its first layer has biases that make q . k several 1e5, or more, where float32 rounds coarsely."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attention_bias=True)
+    attention = model.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.bias.data.view(-1, 64)[:, [31, 63]] = (1.5e6 / 2) ** 0.5  # RoPE's slowest pair
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    eager = modeling_llama.eager_attention_forward
+
+    def summed_in_another_order(module, query, key, *arguments, **options):  # as by another kernel
+        return eager(module, query.flip(-1), key.flip(-1), *arguments, **options)
+
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", summed_in_another_order)
+    load(str(tmp_path), torch.float32)
+    monkeypatch.setattr("nanotir.model_checks._TOLERANCE", 1e-4)  # so the rounding does show
+    with pytest.raises(ValueError, match="packed and alone"):
+        load(str(tmp_path), torch.float32)
+    (tmp_path / "model.safetensors").unlink()
 
 
 @pytest.mark.parametrize("load", [Policy, TransformersSampler])

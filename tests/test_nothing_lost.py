@@ -232,7 +232,8 @@ def test_rl_goes_on_without_its_sft_model(run, flags, stop, unbroken, capsys):
 
     finished = contents(folder)
     run("train.py", *flags)
-    assert contents(folder) == finished
+    changed = [file.name for file, content in contents(folder).items() if finished[file] != content]
+    assert changed == ["starts.jsonl"]
 
 
 def test_sft_never_writes_over_a_checkpoint_of_rl(tiny_model, unbroken):

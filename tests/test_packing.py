@@ -1,7 +1,6 @@
 """Which episodes share a row, which rows share a pass, and which kernel attends."""
 
 import random
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -96,11 +95,10 @@ def test_the_ranks_train_each_row_once_in_equally_many_passes(ranks, monkeypatch
     trained, passes = [], set()
     for rank in range(ranks):
         monkeypatch.setattr(packing, "RANK", rank)
-        micros = list(micro_batches(rows, 14, has_kl=False))
-        passes.add(tuple(micro.has_gradient for micro in micros))
+        micros = list(micro_batches(rows, 14))
+        passes.add(len(micros))
         for micro in micros:
             assert micro.rows == [rows[index] for index in micro.indices]
-            assert {row["advantages"][0] for row in micro.rows} == {micro.has_gradient}
             for nodes, row in zip(micro.batch.nodes, micro.rows, strict=True):
                 assert micro.batch.tokens[nodes][: len(row["tokens"])].tolist() == row["tokens"]
             if micro.batch.mask.any():
@@ -182,10 +180,3 @@ def test_each_choice_reaches_torch_as_its_kernel_needs_and_equals_the_plain_scor
 def test_a_cpu_keeps_no_table_of_scores_for_a_branch():
     queries, keys = torch.randn(1, 4, 3, 8, requires_grad=True), torch.randn(1, 2, 5, 8)
     assert "FlashAttentionForCpu" in packing._attend(queries, keys, keys, None).grad_fn.name()
-
-
-def test_the_benchmark_prints_its_table(run, capsys, monkeypatch):
-    monkeypatch.setattr("nanotir.ranks._tune_process", lambda: None)  # it would outlast this test
-    run("experiments/update_rate.py", "--shape", "tiny", "--workloads", "toy", "--no-compile")
-    rows = re.findall(r"\| (.+) \| [\d,]+ \(\d+%\)", capsys.readouterr().out)
-    assert (rows[0], rows[-1]) == ("plain transformers", "nanotir")

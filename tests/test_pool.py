@@ -40,11 +40,11 @@ class Typist:
             typed.append(todo.pop(0))
         done = [job for job in self.jobs if not job[1]]
         self.jobs = [job for job in self.jobs if job[1]]
-        return [Completion(r.id, typed, [-1.0] * len(typed), "stop_id") for r, _, typed in done]
+        return [Completion(r.id, typed, [-1.0] * len(typed)) for r, _, typed in done]
 
     def pause(self):
         jobs, self.jobs = self.jobs, []
-        return [Completion(r.id, typed, [-1.0] * len(typed), "paused") for r, _, typed in jobs]
+        return [Completion(r.id, typed, [-1.0] * len(typed)) for r, _, typed in jobs]
 
 
 def make_pool(chat, sandbox, reply, count=10, saved=None, **settings):

@@ -153,7 +153,8 @@ def test_reinforce_with_kl_against_a_loop(seed):
     for b, row in enumerate(own):
         for t in row:
             table[b][t] = float(rewards[b] - sum(penalty[b, u] for u in row if u >= t))
-    close(whiten(rewards_to_go(token_rewards(rewards, mask, penalty)), mask), whitened(table, own))
+    by_token = token_rewards(rewards, mask) - torch.where(mask.bool(), penalty, 0)
+    close(whiten(rewards_to_go(by_token), mask), whitened(table, own))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -180,7 +181,8 @@ def test_the_value_loss_against_a_loop(seed):
         for t in row:
             clipped = old[b, t] + min(max(values[b, t] - old[b, t], -0.2), 0.28)
             terms.append(max((v - returns[b, t]) ** 2 for v in (values[b, t], clipped)) / 2)
-    close(value_loss(values, old, returns, mask), statistics.fmean(terms or [0]))
+    loss = value_loss(values, old, returns, mask, total_tokens=len(terms))
+    close(loss, statistics.fmean(terms or [0]))
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 999])

@@ -1,4 +1,4 @@
-"""A first episode, the time left, and the settings that only some recipes turn on."""
+"""The time left, and the settings that only some recipes turn on."""
 
 import json
 import re
@@ -6,16 +6,14 @@ from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
-from helpers import ids, write_jsonl
+from helpers import write_jsonl
 
 from nanotir.flags import parse_config
 from nanotir.migration import as_begun
 from nanotir.policy import model as policy
 from nanotir.recipes import RECIPES, get_recipe
 from nanotir.rl.models import load_models, load_policy
-from nanotir.rollout import Episode
 from nanotir.run import pipeline, steps
-from nanotir.run.progress import Progress, duration
 from nanotir.validation import changed_settings
 
 
@@ -50,7 +48,7 @@ def test_a_run_resumes_with_the_base_limit_that_it_began_with():
 
 def test_only_new_runs_for_gpus_compile_unasked():
     for name in RECIPES:
-        assert get_recipe(name).compile == (name not in ("demo", "smoke"))
+        assert get_recipe(name).compile == (name not in ("demo", "smoke", "exercise"))
         assert not get_recipe(name, size="demo").compile
     cfg = get_recipe("grpo-tcr")
     saved = asdict(cfg)
@@ -70,29 +68,13 @@ def test_compile_reaches_the_policy_the_reference_and_the_critic(tiny_model, mon
     assert len(compiled) == 3 * is_on
 
 
-def test_durations():
-    assert list(map(duration, [5, 700, 9000, 216_000])) == ["1 min", "12 min", "2.5 h", "2.5 days"]
-
-
-@pytest.mark.parametrize("chat", ["fenced"], indirect=True)
-def test_a_shown_episode_is_short_and_has_no_control_characters(chat, capsys):
+def test_a_shown_episode_has_no_control_characters(capsys):
     text = "a\x1b[2J\r\x9b\x07\n\tb"
-    log = Progress()
-    episode = Episode(tokens=ids(chat, text + "x" * 5000 + "end"))
-    log.show_first_episode(chat, "Q\x1b?", episode)
-    assert capsys.readouterr().out == ""  # it has not ended
-    episode.stop = "length"
-    for _ in range(2):
-        log.show_first_episode(chat, "Q\x1b?", episode)
     pipeline._show_solved([{"correct": True, "calls": [], "question": "Q", "response": text}])
-    shown = capsys.readouterr().out
-    assert shown.count("a?[2J???\n\tb") == 2 and "Q??" in shown
-    assert "xend" in shown and len(shown) < 1400
+    assert "a?[2J???\n\tb" in capsys.readouterr().out
 
 
-def test_a_run_shows_an_episode_first_and_the_time_left(
-    run, tiny_model, tmp_path, capsys, monkeypatch
-):
+def test_a_run_shows_the_time_left(run, tiny_model, tmp_path, capsys, monkeypatch):
     ticks = iter(range(0, 10**9, 3600))  # so an evaluation takes an hour
     monkeypatch.setattr(steps, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     held_out = write_jsonl(tmp_path / "h.jsonl", [{"question": q, "answer": 1} for q in "ABCD"])
@@ -101,9 +83,7 @@ def test_a_run_shows_an_episode_first_and_the_time_left(
     run("train.py", *flags, "--eval-problems", held_out, "--base-eval-limit", 1)
     shown = capsys.readouterr().out
 
-    assert shown.index("A first episode:\n\nA\n") < shown.index("base: 0.0%")
-    assert shown.count("A first episode") == 1
     # A step's rollout and two updates take an hour each, and one step remains after the first.
-    assert re.findall(r"about (.*) of RL left", shown) == ["3.0 h"]
+    assert re.findall(r"(\S+) of RL left", shown) == ["3:00:00"]
     scores = json.loads((tmp_path / "r" / "eval.json").read_text())
     assert (scores["base"]["problems"], scores["rl"]["problems"]) == (1, 4)

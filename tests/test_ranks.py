@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import socket
 import subprocess
 
@@ -138,3 +139,26 @@ def test_two_launchers_as_two_machines(tiny_model, tmp_path):
     ]
     assert [machine.wait(300) for machine in machines] == [0, 0]
     assert len(read_jsonl(tmp_path / "run" / "metrics.jsonl")) == 2
+
+
+@pytest.mark.slow
+def test_eight_ranks_have_nearly_equal_sampling_work(tiny_model, tmp_path):
+    output = Job("tests/on_ranks.py", 180, "balance", tiny_model, cwd=tmp_path, ranks=8).finish()
+    slowest_over_mean = re.findall(r"(?:tokens|cache_reads): (.*)", output)
+    print(slowest_over_mean)
+    assert len(slowest_over_mean) == 2 and max(map(float, slowest_over_mean)) <= 1.25
+    assert all(step["rank_imbalance"] > 1 for step in read_jsonl(tmp_path / "run/metrics.jsonl"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", [[], ["--group-accuracy", 0, 1]], ids=["plain", "pool"])
+def test_one_rank_and_three_sample_the_same_episodes(tiny_model, tmp_path, variant):
+    flags = ["--size", "smoke", "--model", tiny_model, "--trajectories", "None", "--steps", 1]
+    flags += ["--deterministic", "--dtype", "float32", "--eval-k", 2, *variant]
+    flags += ["--eval-problems", ROOT / "samples/dev.jsonl", ROOT / "samples/test.jsonl"]
+    for ranks in (1, 3):
+        Job("train.py", *flags, "--out", ranks, cwd=tmp_path, ranks=ranks).finish()
+    for name in ("eval-base", "step-0001"):
+        one, three = (read_jsonl(tmp_path / f"{ranks}/episodes/{name}.jsonl") for ranks in (1, 3))
+        assert [episode["tokens"] for episode in one] == [episode["tokens"] for episode in three]
+        assert len({episode["response"] for episode in one}) == len(one)

@@ -90,7 +90,7 @@ def test_empty_steps_warn_are_logged_and_then_end_the_run(run, flags, tmp_path, 
     assert capsys.readouterr().out.count("has only 0 of 2 groups") == 3
     run("train.py", *command, "--max-empty-steps", 4)  # a last step ends the run as usual
     steps = read_jsonl(tmp_path / "run" / "metrics.jsonl")
-    assert [(s["step"], s["dropped_groups"], s["entropy"]) for s in steps] == [
+    assert [(s["step"], s["dropped_groups"], s["grad_norm"]) for s in steps] == [
         (step, 4, None) for step in (1, 2, 3, 4)
     ]
 
@@ -149,12 +149,12 @@ def test_zerotir_starts_from_a_base_model_at_any_size(name):
     [
         ("--group-accuracy 0.8 0.2", "no group of 8"),
         ("--group-accuracy 0.01 0.1", "no group of 8"),
-        ("--group-accuracy 20 80", "two shares"),
+        ("--group-accuracy 20 80", "at most 1"),
         ("--sequence-ratio --advantage ppo", "--no-sequence-ratio"),
         ("--sequence-ratio --kl-coef 0.1", "--no-sequence-ratio"),
         ("--wrong-reward 0.7", "sum below 1"),
-        ("--lam 2", "from 0 to 1"),
-        ("--max-age -1", "negative"),
+        ("--lam 2", "at most 1"),
+        ("--max-age -1", "at least 0"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(flags, message):

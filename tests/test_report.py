@@ -3,7 +3,6 @@
 import base64
 import html
 import json
-import math
 import re
 import runpy
 import shutil
@@ -18,7 +17,8 @@ from playwright.sync_api import sync_playwright
 from nanotir.chat import Chat, call_message
 from nanotir.policy import Policy
 from nanotir.recipes import Config
-from nanotir.reporting.page import curve_value, write_report
+from nanotir.reporting.page import write_report
+from nanotir.rl import compare
 from nanotir.sft import sft
 
 HOSTILE = "</pre><script>x=1</script>"
@@ -102,7 +102,7 @@ def test_runs_are_overlaid_and_their_differences_named(run, folder, tmp_path):
     (second / "config.json").write_text(json.dumps(settings | {"lr": 0.5}))
     run("report.py", first, second, "--steps", 2)
     page = (first / "compared.html").read_text()
-    assert "b/x</b>: <code>--lr 0.5</code>" in page
+    assert "<code>--lr 0.5</code>" in page
     assert page.count(", step 2</h3>") == page.count("<h3>") == 2
     charts = [base64.b64decode(svg).decode() for svg in re.findall(r'base64,([^"]*)', page)]
     assert len(charts) == 8 and all("#0072b2" in svg and "#d55e00" in svg for svg in charts)
@@ -169,5 +169,50 @@ def test_each_tools_use_is_shown_beside_a_run_that_has_none(folder, tmp_path):
 
 
 def test_a_step_without_a_tools_call_has_0_calls_and_no_success():
-    assert curve_value({}, "tool_calls/price") == 0
-    assert math.isnan(curve_value({}, "tool_success/price"))
+    assert compare.curves([[{}]], "tool_calls/price").tolist() == [[0]]
+    assert compare.curves([[{}]], "tool_success/price").tolist() == [[None]]
+
+
+def test_seeds_are_grouped_and_variants_compared_by_problem(folder, tmp_path):
+    def run_with(name, right, **changes):
+        copy = copy_of(folder, tmp_path / name)
+        settings = json.loads((copy / "config.json").read_text())
+        (copy / "config.json").write_text(json.dumps(settings | changes | {"out": name}))
+        scores = json.loads((copy / "eval.json").read_text())
+        scores["rl"]["avg"] = sum(right) / 4
+        (copy / "eval.json").write_text(json.dumps(scores))
+        rows = [
+            {"question": q, "answer": "1", "correct": one}
+            for q, one in zip("ABCD", right, strict=True)
+        ]
+        write_jsonl(copy / "episodes" / "eval-rl.jsonl", rows[::-1] if name == "b1" else rows)
+        return copy
+
+    runs = [run_with("a0", [1, 0, 0, 0], seed=0), run_with("b0", [1, 1, 1, 0], seed=0, lr=0.5)]
+    runs += [run_with("a1", [1, 1, 0, 0], seed=1), run_with("b1", [1, 1, 0, 1], seed=1, lr=0.5)]
+    page = write_report(runs).read_text()
+    table = re.sub(r"<[^>]*>|●", " ", page.partition("Variants")[2].partition("</table>")[0])
+    table = " ".join(table.split())
+    assert re.search(r"a0 a1 .*37.5 \(25 to 50\) b0 b1 .*75 \(75 to 75\)", table)
+    # By problem, the gains are 0, 0.5, 0.5 and 0.5.
+    assert table.endswith("37.5 (12.5 to 50.0) on 4 problems --lr 0.5")
+
+
+def test_a_curve_is_the_mean_of_the_runs_that_have_the_step():
+    values = compare.curves([[{"x": 1}, {"x": None}, {"x": 5}], [{"x": 3}, {"x": 4}]], "x")
+    assert (values.mean(0).tolist(), values.max(0).tolist()) == ([2, 4, 5], [3, 4, 5])
+
+
+def test_a_new_number_is_plotted_and_code_that_differs_is_shown(folder, tmp_path):
+    first, second = copy_of(folder, tmp_path / "a"), copy_of(folder, tmp_path / "b")
+    (start,) = read_jsonl(first / "starts.jsonl")
+    edited = start | {"diff": f"+{HOSTILE}", "files": start["files"] | {"grpo_tcr.py": "other"}}
+    write_jsonl(second / "starts.jsonl", [edited, start | {"step": 2}])
+    write_jsonl(
+        second / "metrics.jsonl", [s | {"mine": 1} for s in read_jsonl(first / "metrics.jsonl")]
+    )
+    page = write_report([first, second]).read_text()
+    assert HOSTILE not in page and '<img alt="mine"' in page
+    page = html.unescape(page)
+    assert "differs from the first variant's, in grpo_tcr.py<" in page and f"+{HOSTILE}" in page
+    assert "changed after step 2, in grpo_tcr.py<" in page

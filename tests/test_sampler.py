@@ -225,7 +225,7 @@ def test_a_stop_string_does_not_reach_back_into_the_prompt(tiny_model):
     sampler = TransformersSampler(tiny_model)
     prompt = tiny_tokenizer().encode("say stop")
     (completion,) = drain(sampler, Request(0, prompt, 3, stop_strings=("stop",)))
-    assert completion.finish == "length"
+    assert len(completion.tokens) == 3
 
 
 def test_episodes_differ_by_index_and_seed_though_the_model_ships_top_k_1(

@@ -64,7 +64,7 @@ def sampler(engine):
 
 def test_stops(sampler):
     (free,) = drain(sampler, Request(0, PROMPT, 60))
-    assert (len(free.tokens), len(free.logprobs), free.finish) == (60, 60, "length")
+    assert (len(free.tokens), len(free.logprobs)) == (60, 60)
 
     pairs = [tiny_tokenizer().decode(free.tokens[i : i + 2]) for i in range(59)]
     at = next(i for i, text in enumerate(pairs) if text.isascii())
@@ -74,9 +74,9 @@ def test_stops(sampler):
         Request(1, PROMPT, 60, stop_strings=("never said", pairs[at])),
         Request(2, PROMPT, 1, stop_ids=(free.tokens[0],)),
     )
-    assert (by_id.tokens, by_id.finish) == (free.tokens[:1], "stop_id")
-    assert (by_string.tokens, by_string.finish) == (free.tokens[: at + 2], "stop_string")
-    assert at_the_limit.finish == "stop_id"
+    assert by_id.tokens == free.tokens[:1]
+    assert by_string.tokens == free.tokens[: at + 2]
+    assert at_the_limit.tokens == free.tokens[:1]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.5, 1.5])
@@ -159,7 +159,7 @@ def test_a_pause_returns_what_was_sampled_and_frees_the_sampler(engine, sampler)
     assert not [completion for _ in range(6) for completion in sampler.step()]
     sampler.add(Request(1, [5, 6], 50))
     begun, waiting = sorted(sampler.pause(), key=lambda completion: completion.id)
-    assert (begun.finish, waiting.tokens, sampler.busy()) == ("paused", [], False)
+    assert begun.tokens and (waiting.tokens, sampler.busy()) == ([], False)
     assert 3 <= len(begun.tokens) <= 6
     assert_matches(model, request, begun)
     sampler.sleep()

@@ -15,7 +15,7 @@ import pytest
 from helpers import END, Job, read_jsonl, trajectory, write_jsonl
 
 from nanotir.chat import Chat
-from nanotir.curation.server import Server
+from nanotir.curation.server import FAILED, Server
 from nanotir.curation.teacher import Teacher
 from nanotir.data import Problem, load_trajectories
 from nanotir.recipes import Config
@@ -244,15 +244,14 @@ def test_a_broken_reply_that_reports_success_is_asked_for_by_the_next_run(server
         "gave up": [says("\\boxed{4", finish="error")],
     }
     questions = list(server.scripts)
-    with pytest.raises(ConnectionError, match="failed on 3 of 3 episodes"):
-        ask(*questions)
+    assert [attempt.fault for attempt in ask(*questions)] == [FAILED] * 3
     assert [attempt.reply for attempt in ask(*questions)] == ["\\boxed{42}"] * 3
 
 
 @pytest.mark.parametrize(
     "replies, fault",
     [
-        ([says("")], "an empty reply"),
+        ([says("")], FAILED),
         ([says(reasoning="Hm.")], "an empty reply"),
         ([says(finish="length")], "cut off"),
         ([says(calls=[("code_interpreter", '{"code": "6 *')], finish="length")], "cut off"),
@@ -265,8 +264,8 @@ def test_a_broken_reply_that_reports_success_is_asked_for_by_the_next_run(server
         ([says(calls=[python("1")] * 4)], "too many calls"),
         ([says('<tool_call>{"name"')], "a call that the server left as text"),
         ([says(finish="content_filter")], "stopped by the server's content filter"),
-        ([fails(400, "This model's maximum context length is 9")], "too long for the server"),
-        ([says(calls=[python("1")]), fails(400, "A forbidden topic")], "refused by the server"),
+        ([fails(400, "This model's maximum context length is 9")], FAILED),
+        ([says(calls=[python("1")]), fails(400, "A forbidden topic")], FAILED),
     ],
 )
 def test_a_useless_episode_ends_at_once_with_its_cause(server, ask, replies, fault):
@@ -337,12 +336,18 @@ def test_an_outage_records_nothing_and_the_next_run_pays_only_for_the_rest(
     assert not server.asked("A")
 
 
-def test_a_problem_that_breaks_the_server_holds_up_no_other(server, ask, tmp_path):
-    server.scripts["bad"] = [fails(500)] * 4
-    with pytest.raises(ConnectionError, match="failed on 1 of 3 episodes, first on 'bad'"):
-        ask("A", "bad", "B", sampler_batch=1)
+def test_a_problem_that_breaks_the_server_holds_up_no_other_and_is_tried_again(
+    server, run, tmp_path, capsys
+):
+    server.scripts["bad"] = [fails(500)]
+    flags = [*collect_flags(server, tmp_path, "A", "bad", "B"), "--retries", 0]
+    run("curate.py", *flags)
+    assert len(read_jsonl("c")) == 2 and "try the failed episodes again" in capsys.readouterr().out
     server.requests.clear()
-    assert len(ask("A", "B")) == 2 and not server.requests
+    (tmp_path / "c").unlink()
+    run("curate.py", *flags)
+    assert len(read_jsonl("c")) == 3 and set(map(question_of, server.requests)) == {"bad"}
+    assert not (tmp_path / "c.partial").exists()
 
 
 def test_a_request_that_times_out_is_not_recorded(server, ask, tmp_path):
@@ -461,10 +466,10 @@ def test_without_the_client_the_error_says_what_to_install(server, run, tmp_path
 
 @pytest.mark.parametrize(
     "reply, advice",
-    [(fails(400, "context deadline exceeded"), "Check the server"), (fails(402), "your credit")],
+    [(fails(400, "context deadline exceeded"), "deadline"), (fails(402), "your credit")],
 )
 def test_an_outage_in_disguise_keeps_the_progress(server, ask, tmp_path, reply, advice):
-    server.scripts = {"second": [reply]}
+    server.scripts = {"second": [reply], "What is 2 + 2?": [reply]}
     with pytest.raises(ConnectionError, match=advice):
         ask("first", "second", sampler_batch=1)
     assert saved_tries(tmp_path) == 1

@@ -59,7 +59,7 @@ def test_a_run_and_its_model_know_their_tools(run, tiny_model, tmp_path, capsys)
     (tmp_path / "shop.py").write_text(SHOP.replace("7", "8"))
     with pytest.raises(SystemExit, match="shop.py:price has changed"):
         run("train.py", *flags, "--out", "run")
-    with pytest.raises(SystemExit, match="moved or changed. Name them with --tools"):
+    with pytest.raises(SystemExit, match="moved or changed. Pass --tools"):
         run(*evaluate)
     run(*evaluate, "--tools", "shop.py:price")
 
@@ -67,7 +67,7 @@ def test_a_run_and_its_model_know_their_tools(run, tiny_model, tmp_path, capsys)
     (tmp_path / "copy" / "shop.py").write_text(SHOP)
     file = tmp_path / "copy" / "nanotir.json"
     file.write_text(file.read_text().replace("/shop.py", "/copy/shop.py"))
-    with pytest.raises(SystemExit, match="Name them with --tools"):
+    with pytest.raises(SystemExit, match="Pass --tools"):
         run(*evaluate)
 
 

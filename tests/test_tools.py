@@ -19,7 +19,6 @@ from nanotir.reporting.diagnose import diagnose
 from nanotir.rl.metrics import tool_use
 from nanotir.rollout import Agent, ToolCall, rollout
 from nanotir.run.agent import load_chat
-from nanotir.run.ask import ask
 from nanotir.tools import load_tools
 from nanotir.user_code import fingerprint, load_function, tool_name
 
@@ -277,7 +276,7 @@ def test_a_neighbour_comes_before_a_module_of_the_clone(tmp_path, monkeypatch):
     "source, entry, message",
     [
         ("", "own.py", "--flag own.py names no file"),
-        ("f = 1", "own.py:f", "has no function f"),
+        ("f = 1", "own.py:f", "has no function or class f"),
         ("def f(:", "own.py:f", "fails to load .SyntaxError"),
         ("raise SystemExit(0)", "own.py:f", "fails to load .SystemExit"),
         ("", "<python>:f", "was passed from Python"),
@@ -399,12 +398,6 @@ def test_only_with_named_tools_is_the_model_told_of_a_skipped_call(make_agent, f
     agent = make_agent(functions, [both, ANSWER])
     episode = rollout(agent, ["Q?"], seed=0)[0]
     assert ("Only the first call" in agent.chat.decode(episode.tokens)) == is_told
-
-
-def test_ask_counts_the_calls_of_every_tool(make_agent, capsys):
-    script = [named("price", item="egg")] * 2 + [named("\x1b[2J"), ANSWER]
-    ask(make_agent([price], script), "Q?", 0, 1.0, 1.0)
-    assert "calls: 3;" in capsys.readouterr().out
 
 
 def test_a_call_in_an_old_checkpoint_was_pythons():

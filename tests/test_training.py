@@ -146,7 +146,7 @@ def test_the_kl_term_pulls_towards_the_frozen_model(tiny_model, policy, episodes
 
 def test_an_update_without_signal_changes_nothing(policy, episodes):
     before = [weight.clone() for _, weight in policy.weights()]
-    assert backward_of(policy, None, episodes, torch.zeros(4), Config())["entropy"] > 0
+    assert backward_of(policy, None, episodes, torch.zeros(4), Config())["tokens"] > 0
     assert policy.step(1.0, 1.0) == 0
     assert all(map(torch.equal, before, (weight for _, weight in policy.weights())))
 
@@ -221,7 +221,9 @@ def test_entropy_is_that_of_the_whole_distribution(policy):
     batch = batch_of([([1, 2, 3], [0, 0, 1])])
     logits = policy.model(batch.tokens[None, :2]).logits[0, -1] / 0.5
     expected = torch.distributions.Categorical(logits=logits).entropy().item()
-    assert policy.score(batch, 0.5)[1].tolist() == [[0, 0, pytest.approx(expected, abs=1e-4)]]
+    assert policy.score(batch, 0.5, with_entropy=True)[1].tolist() == [
+        [0, 0, pytest.approx(expected, abs=1e-4)]
+    ]
 
 
 def test_the_export_is_a_plain_model_that_stops_at_the_end_of_a_turn(taught):

@@ -42,7 +42,7 @@ class TransformersSampler:
         self._recent: deque[Job] = deque(maxlen=batch_size)  # finished, and may get a next turn
         self._cache = PrefixCache(self._model.device)
         advice = "The built-in sampler cannot run it. Pass --sampler vllm."
-        check_scores(model, self._model, "prefix_cache", self._sample_two_tokens, device, advice)
+        check_scores(model, self._model, "prefix_cache", self._sample_a_few_tokens, device, advice)
         self._batch_size = batch_size
 
     def add(self, request: Request) -> None:
@@ -104,13 +104,13 @@ class TransformersSampler:
     def close(self) -> None:
         self._clear_cache()
 
-    def _sample_two_tokens(self, prompts: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample_a_few_tokens(self, prompts: Tensor) -> tuple[Tensor, Tensor]:
         """Continue all prompts in one batch. Return the longer sequences and the new log-probs."""
         self._batch_size = len(prompts)
         for index, prompt in enumerate(prompts.tolist()):
-            self.add(Request(index, prompt, max_tokens=2, seed=index))
-        self.step()
-        completions = self.step()  # this one reads the cache
+            self.add(Request(index, prompt, max_tokens=4, seed=index))
+        for _ in range(4):  # all but the first read the cache
+            completions = self.step()
         self._clear_cache()
         sampled = torch.tensor([completion.tokens for completion in completions])
         logprobs = torch.tensor([completion.logprobs for completion in completions])
