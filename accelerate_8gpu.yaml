@@ -1,4 +1,4 @@
-# accelerate launch --config_file accelerate_8gpu.yaml train.py --recipe demyagent-4b --out runs/4b
+# For the paper's recipe on 8 GPUs. The README has the command.
 # accelerate only starts the processes. nanotir/policy/fsdp.py shards, and --dtype sets the precision.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU

@@ -114,7 +114,7 @@ def test_a_leak_that_no_config_shows_is_refused(tiny_model, monkeypatch, load, d
 @pytest.mark.slow
 @pytest.mark.parametrize("load", [Policy, TransformersSampler])
 def test_attention_scores_as_large_as_qwen2_5s_are_no_fault(tmp_path, monkeypatch, load):
-    """Its first layer has biases that make q . k several 1e5, or more, where float32 rounds coarsely."""
+    """Its first layer has biases that make q . k several 1e5, where float32 rounds coarsely."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attention_bias=True)
     attention = model.model.layers[0].self_attn
