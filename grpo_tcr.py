@@ -64,8 +64,8 @@ def token_logprobs(
 #
 #     r = p / p_old
 #
-# While the weights have not moved, r is 1, and both losses have the same gradient. Afterwards, r
-# weights each token by how much more often, or less often, the new weights would sample it.
+# p_old is a constant, so ∇r = r * ∇log p. Until the weights move, r is 1, and both losses have the
+# same gradient. Then r weights each token by how much more often the new weights would sample it.
 #
 # Why a clip? -A * r falls without end as a good token's r grows, so a few lucky episodes could
 # drag the policy far away. The clip stops the gradient once a token has moved far enough:
@@ -87,7 +87,7 @@ def token_logprobs(
 
 def policy_loss(
     logprobs: Tensor,  # (B, T) log p of each token, from the weights being trained
-    old_logprobs: Tensor,  # (B, T) log p_old, from the weights that sampled it
+    old_logprobs: Tensor,  # (B, T) log p_old, from the weights at the step's start
     advantages: Tensor,  # (B,) for each episode, or (B, T) for each token
     mask: Tensor,  # (B, T) 1 where the model wrote the token
     *,

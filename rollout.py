@@ -190,8 +190,7 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     # A model with no chat training has no end token, and finishes in words such as "</answer>".
     has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
     if has_finished and call is None:
-        # For a code problem, the answer is a program. In hermes, a python block is never a call.
-        # In the fenced format, it is a call only if a newline follows its closing fence.
+        # A python block that was not a call is the model's answer to a programming problem.
         has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
         return "answer" if has_answer or agent.toolbox.has_state else "no_answer"
     if _tokens_left(agent, episode) == 0:
@@ -263,7 +262,7 @@ def rollout(
     progress: str | None = None,  # the title of a progress bar
     first_index: int = 0,  # each episode has an index, which goes into its seed
     stride: int = 1,  # from one index to the next
-    on_end: Callable[[int, Episode], None] | None = None,  # gets its place in `questions`, and it
+    on_end: Callable[[int, Episode], None] | None = None,  # called as on_end(position, episode)
     toolboxes: Sequence[Toolbox] = (),  # with --environment: one for each episode
 ) -> list[Episode]:
     """Sample one episode for each question, and return them in that order."""

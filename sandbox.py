@@ -20,7 +20,7 @@ server. The server only forks workers. A call goes from the trainer to a worker,
 
     trainer                `_run` sends the code to a worker, and reads the output afterwards
       server               this file, run as a script. It imports the large libraries
-        worker             a fork of the server. `_supervise` forks a child, waits, and kills it
+        worker             a fork of the server. `_supervise` forks a child, and kills it if late
           child            `_run_child` sets its resource limits, and runs the code
 
 nanotir/isolation/ holds the server's plumbing, and what confines a process on each system.

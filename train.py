@@ -104,8 +104,8 @@ def train_rl(
             agent.sampler.load_weights(policy.weights())
 
             # 2. Sample G episodes of each problem, running the model's code, and grade them.
-            if cfg.group_accuracy or cfg.max_age or cfg.environment:
-                groups = run.pool.take(step)  # variants: it filters, carries over, or keeps state
+            if cfg.group_accuracy or cfg.max_age or cfg.environment:  # options, off by default
+                groups = run.pool.take(step)  # it filters groups, carries them over, or keeps state
             else:
                 groups = sample_groups(agent, problems, step, cfg)
             agent.sampler.sleep()  # its GPU memory goes to the trainer
@@ -142,15 +142,15 @@ def sample_groups(agent: Agent, problems: list[Problem], step: int, cfg: Config)
                 [cfg.phrase(problem.question, problem.domain) for problem in asked[part]],
                 seed=f"{cfg.seed} rl",
                 temperature=cfg.temperature,
-                # Episodes are numbered through the run, so the ranks' count changes no seed.
+                # An episode's seed is from its index in the run: the same on 1 GPU and on 8.
                 first_index=problems_before * cfg.group_size + part.start,
                 stride=part.step,
                 on_end=grader.add,  # an episode is graded while the others go on
             )
             return grader.results()
 
-    # With 8 ranks, rank 0 samples episodes 0, 8, 16, ... So all ranks share a hard problem, whose
-    # episodes are all long. Then each gets the results of the others.
+    # With 8 ranks, `share` calls sample_my_part(slice(rank, None, 8)), and all-gathers the results.
+    # So a hard problem, whose episodes are all long, is spread over all ranks.
     return as_groups(batch, share(len(asked), sample_my_part))
 
 
@@ -199,13 +199,15 @@ def make_row(episode: Episode, cfg: Config) -> Row:
 def make_updates(run: Run, cfg: Config) -> None:
     """Make one update from each minibatch that the step has left."""
     minibatches = run.minibatches_left()
-    for rows in minibatches:  # a row whose advantage is 0 is skipped, if it has no gradient
+    # A row whose advantage is 0 has no gradient, unless the loss has another term, such as a KL.
+    # This tries `backward` to find out. If it has none, the row is skipped, but still counts in N.
+    for rows in minibatches:
         mark_idle_rows(backward, run.models, rows, cfg)
 
     # The sampler's kernels round differently from the trainer's, so a ratio of the two is never
     # quite 1. The paper's recipe has the trainer compute p_old itself, before any weight moves.
     if cfg.recompute_old_logprobs and run.is_first_update:
-        # The first minibatch gets its p_old for free, in `backward`.
+        # The first minibatch needs no such pass: its p_old is the p that `backward` computes.
         for rows in map(without_idle, minibatches[1:]):
             scores = score_rows(run.models.policy, rows, cfg)  # shared among ranks; no gradient
             for row, logprobs in zip(rows, scores, strict=True):

@@ -55,7 +55,7 @@ def backward(loss: Tensor) -> None:
         mean of 2 * g1 / 40 and 2 * g2 / 40  =  (g1 + g2) / 40,  just as on one rank
 
     Had each rank divided by its own count, a token of the second would weigh three times as much.
-    A rank with no micro-batch left repeats one with an empty mask, and so adds 0.
+    Every rank must join each all-gather, so one that has no micro-batch left is given an empty one.
     """
     (loss * RANKS).backward()
 

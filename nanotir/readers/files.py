@@ -43,6 +43,7 @@ def convert_rows(
     """
     named_columns = parse_columns(columns)
     unseen_columns = set(named_columns.values())
+    converted: dict[int, dict[str, Any]] = {}  # DAPO-Math-17k has 100 copies of each row
     n_rows = 0
     n_bad = 0
     first_bad = ""
@@ -57,14 +58,15 @@ def convert_rows(
                 if name.split(".")[0] in row:
                     chosen[named_key(field)] = lookup(row, name)
                     unseen_columns.discard(name)
-            converted = convert(row | chosen)
+            key = hash(repr(value))
+            converted[key] = converted.get(key) or convert(row | chosen)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             if not skip_bad_rows:
                 raise ValueError(f"{place}: {_cause(error)}") from None
             n_bad += 1
             first_bad = first_bad or f"{place}: {_cause(error)}"
         else:
-            yield converted
+            yield converted[key]
 
     if n_rows == 0:
         raise ValueError(f"{source} holds no rows. Give a file that has some.")

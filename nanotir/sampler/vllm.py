@@ -74,11 +74,11 @@ class VllmSampler:
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Wake up, and copy in the policy's weights. They come unsharded, one tensor at a time."""
-        missing = set(self._weight_names)
+        never_sent = set(self._weight_names)
 
         def arriving() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in weights:
-                missing.discard(name)
+                never_sent.discard(name)
                 yield name, tensor.detach().to(self._dtype)
 
         def load(model: Any) -> set[str]:
@@ -87,10 +87,10 @@ class VllmSampler:
             return {name for name, _ in model.named_parameters()} - loaded
 
         self._wake("weights")  # memory for them, with nothing in it yet
-        (untouched,) = self._llm.apply_model(load)  # a result for each worker, and there is one
+        (never_loaded,) = self._llm.apply_model(load)  # one result for each worker; we have one
         # A weight that is left out would be garbage, with no error. vLLM keeps q, k and v in one
         # tensor, and calls it loaded once any part has come. So we check what we sent, too.
-        absent = missing or untouched
+        absent = never_sent or never_loaded
         if absent:
             raise ValueError(f"{len(absent)} tensors did not arrive, such as {min(absent)}")
         self._wake("kv_cache")  # only now, since gathering the weights needed some room
@@ -154,7 +154,7 @@ class VllmSampler:
                 if request.is_finished(so_far.tokens, self._tokenizer):
                     del self._requests[request_id], self._so_far[request_id]
                     self._engine.abort_request([output.request_id])  # it knows no stop strings
-                    finished.append(replace(so_far))  # a new `Completion` checks for NaN
+                    finished.append(replace(so_far))  # a copy, so that its NaN check runs again
                     break
             if output.finished and request_id in self._requests:
                 raise RuntimeError(f"vLLM ended a request with {new.finish_reason!r}.")
