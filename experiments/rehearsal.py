@@ -32,7 +32,6 @@ from trl.chat_template_utils import qwen3_instruct_2507_chat_template
 from nanotir.chat import Chat, call_message
 from nanotir.packing import Row, make_batch, padded
 from nanotir.policy import Policy
-from nanotir.ranks import joined
 from nanotir.recipes import get_recipe
 
 RECIPE = get_recipe("demyagent-4b")
@@ -214,8 +213,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.out.resolve() if args.out else Path(temporary)
         save_data(folder, longest_output=100 if args.short else 30_000)
-        with joined(timeout=60):  # for its malloc settings, which save time
-            save_model(folder, endless_share=1 / 8 if args.short else 1 / 500)
+        save_model(folder, endless_share=1 / 8 if args.short else 1 / 500)
         print(f"The run prints into {folder / 'log.txt'}", flush=True)
         checks = rehearse(folder, args)
     for name, holds in checks.items():

@@ -9,9 +9,7 @@ place, and never in the middle of an optimizer step or a save.
 """
 
 import contextlib
-import ctypes
 import os
-import platform
 import select
 import signal
 import sys
@@ -41,8 +39,10 @@ RANK = int(os.environ.get("RANK", 0))
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 _RANKS_HERE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # read now: vLLM overwrites it
 
-_M_TRIM_THRESHOLD = -1  # these two are options of glibc's malloc
-_M_MMAP_MAX = -4
+# On a CPU, each large tensor takes fresh pages, which is slow in a virtual machine. Huge pages are
+# ten times faster. torch reads this when it makes its first tensor.
+if Path("/sys/kernel/mm/transparent_hugepage").exists():
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _DEVICES = Path("/dev")
 
@@ -290,16 +290,9 @@ def _tune_process() -> None:
         # cuDNN's attention makes a plan for each new shape, and here nearly every shape is new.
         # packing.py allows it again for the longest episodes, where the plan pays off.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        return
-    if _launcher_chose_one_thread():
+    elif _launcher_chose_one_thread():
         physical = (psutil.cpu_count(logical=False) or 1) // _RANKS_HERE
         torch.set_num_threads(max(1, min(own_cores(), physical)))
-    if platform.libc_ver()[0] == "glibc":
-        # malloc gives each large tensor back to the system when it is freed, and the next one needs
-        # fresh pages, which is slow in a virtual machine. Keep the memory instead.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _launcher_chose_one_thread() -> bool:
