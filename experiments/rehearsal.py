@@ -10,6 +10,7 @@ this shows that the run goes through at full length, and says nothing of learnin
 
 import argparse
 import json
+import math
 import os
 import random
 import signal
@@ -30,7 +31,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from trl.chat_template_utils import qwen3_instruct_2507_chat_template
 
 from nanotir.chat import Chat, call_message
-from nanotir.packing import Row, make_batch, padded
+from nanotir.packing import Row, make_batch
 from nanotir.policy import Policy
 from nanotir.recipes import get_recipe
 
@@ -99,16 +100,17 @@ def save_model(folder: Path, endless_share: float) -> None:
         question = wrapped(question) if domain == "wrapped" else RECIPE.phrase(question, domain)
         encoded = [chat.encode(solution(question, answer)) for answer in (42, 43)]
         rows = [Row(tokens=tokens, mask=mask) for tokens, mask in encoded]
-        weights = [[0.5 * by_model for by_model in row["mask"]] for row in rows]
 
-        # The endless episode repeats one word. It is enough to score a few of its tokens.
-        prompt, words = chat.prompt(question), chat.tokenizer.encode(" again" * 1000)
-        weight = [0.0] * len(prompt) + [float(n < 5 or n % 100 == 0) for n in range(len(words))]
-        weight[len(prompt)] = endless_share / (1 - endless_share)
-        rows.append(Row(tokens=prompt + words, mask=[int(one > 0) for one in weight]))
+        # An endless episode repeats one word. Far from its prompt, the model sees little else, so
+        # it also learns to repeat that word with no prompt at all.
+        prompt, words = chat.prompt(question), chat.tokenizer.encode(" again" * 300)
+        scored = [int(n < 5 or n % 50 == 0) for n in range(len(words))]
+        rows.append(Row(tokens=prompt + words, mask=[0] * len(prompt) + scored))
+        rows.append(Row(tokens=words[:5], mask=[0, 1, 1, 1, 1]))
 
         logprobs, _ = policy.score(make_batch(rows))
-        policy.backward(-(logprobs * padded([*weights, weight]).to(logprobs.device)).sum())
+        first_word = logprobs[2, len(prompt)]  # this one is to be rare, and all others likely
+        policy.backward(first_word - logprobs.sum() + (first_word - math.log(endless_share)) ** 2)
         policy.step(lr=2e-2 * min(1, 2 * (1 - step / steps)), max_grad_norm=1.0)
     policy.save(folder / "model", chat.tokenizer, chat.stop_ids)
 
