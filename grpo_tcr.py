@@ -124,7 +124,7 @@ def policy_loss(
         capped_losses = torch.minimum(losses, -advantages * dual_clip)
         losses = torch.where(advantages < 0, capped_losses, losses)
 
-    # Any number in `stats` is logged and plotted. Each should be a mean over this batch's tokens.
+    # Any number in `stats` is logged and plotted. Give a mean over this micro-batch's tokens.
     stats = {"clip_fraction": (losses != unclipped_losses).float().mean().item(), "kl": 0.0}
 
     # Where the trainer has computed p_old itself, the tokens were drawn from a slightly different

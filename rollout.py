@@ -136,8 +136,8 @@ def _next_request(agent: Agent, episode: Episode, index: int, sampling: Sampling
     """Describe what the sampler should continue, and where it should stop."""
     # Each request gets a seed of its own, or all the episodes of a group would be the same.
     seed = random.Random(f"{sampling.seed} {index} {len(episode.tokens)}").getrandbits(63)
-    # A fenced call ends mid-reply, so the sampler must also stop at a fence. It stops at the
-    # opening ```python too. No call is complete then, so the next request simply continues.
+    # A fenced call ends mid-reply, so the sampler must also stop at a fence. The opening
+    # ```python matches that too. No call is complete then, so the next request simply continues.
     may_call = _looks_for_calls(agent, episode)
     stop_strings = agent.chat.stop_strings(episode.reply, may_call=may_call)
     return Request(
@@ -262,7 +262,7 @@ def rollout(
     progress: str | None = None,  # the title of a progress bar
     first_index: int = 0,  # each episode has an index, which goes into its seed
     stride: int = 1,  # from one index to the next
-    on_end: Callable[[int, Episode], None] | None = None,  # called as on_end(position, episode)
+    on_end: Callable[[int, Episode], None] | None = None,  # called as on_end(place, episode)
     toolboxes: Sequence[Toolbox] = (),  # with --environment: one for each episode
 ) -> list[Episode]:
     """Sample one episode for each question, and return them in that order."""
@@ -276,7 +276,7 @@ def rollout(
     with tqdm(desc=progress, total=len(episodes), leave=False, disable=progress is None) as bar:
         while places:
             loop.step()
-            for index in places.keys() - loop.running.keys():
+            for index in places.keys() - loop.running.keys():  # those that have just ended
                 place = places.pop(index)
                 bar.update()
                 if on_end:

@@ -135,6 +135,8 @@ def sample_groups(agent: Agent, problems: list[Problem], step: int, cfg: Config)
     batch = draw_problems(problems, problems_before, cfg.problems_per_step, cfg.seed)
     asked = [problem for problem in batch for _ in range(cfg.group_size)]  # one for each episode
 
+    # With 8 ranks, `share` calls this with slice(rank, None, 8), and all-gathers the results. So a
+    # hard problem, whose episodes are all long, is spread over all ranks.
     def sample_my_part(part: slice) -> list[tuple[Episode, Verdict]]:
         with Grader(asked[part], agent.sandbox, cfg) as grader:  # it calls reward.py's `grade`
             rollout(
@@ -149,8 +151,6 @@ def sample_groups(agent: Agent, problems: list[Problem], step: int, cfg: Config)
             )
             return grader.results()
 
-    # With 8 ranks, `share` calls sample_my_part(slice(rank, None, 8)), and all-gathers the results.
-    # So a hard problem, whose episodes are all long, is spread over all ranks.
     return as_groups(batch, share(len(asked), sample_my_part))
 
 
@@ -200,7 +200,8 @@ def make_updates(run: Run, cfg: Config) -> None:
     """Make one update from each minibatch that the step has left."""
     minibatches = run.minibatches_left()
     # A row whose advantage is 0 has no gradient, unless the loss has another term, such as a KL.
-    # This tries `backward` to find out. If it has none, the row is skipped, but still counts in N.
+    # To find out, this calls `backward` on such rows, with random log-probs and no forward pass.
+    # A row that has none is marked idle. `without_idle` then skips it, but it still counts in N.
     for rows in minibatches:
         mark_idle_rows(backward, run.models, rows, cfg)
 

@@ -25,13 +25,13 @@ def results_table(rows: dict[str, dict[str, Any]]) -> str:
     header = " " * name_width
     for score in scores:
         header += f"{score}@{k}".rjust(9)
-    lines = [header + "   95% interval  problems  calls  calls ok  tokens/turn"]
+    lines = [header + "     95% interval  problems  calls  calls ok  tokens/turn"]
     for name, row in rows.items():
         line = name.ljust(name_width)
         for score in scores:
             line += f"{row[score]:9.1%}"
         low, high = row["interval"]
-        line += f"{low:.1%} - {high:.1%}".rjust(15)
+        line += f"{low:.1%} - {high:.1%}".rjust(17)
         line += f"{row['problems']:10d}"
         line += f"{row['tool_calls']:7.2f}"
         line += f"{row['tool_success']:10.0%}"

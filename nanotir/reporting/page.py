@@ -40,9 +40,9 @@ _CURVES = {
 }
 # Any other number in metrics.jsonl is plotted too, such as one that you have added.
 _NOT_PLOTTED = re.compile(
-    r"step|kl|grad_norm|max_age|truncated|code_ratio|grader_failures|rank_imbalance|stops"
+    r"step|kl|max_age|truncated|grader_failures|rank_imbalance|stops"
     r"|(outcome|tool|overlong)_reward|(rollout|update)_seconds|accuracy_\w+|skipped_updates"
-    r"|trained_tokens|tokens_per_turn|tokens_before_call|(zero_variance|trained|dropped)_groups"
+    r"|trained_tokens|tokens_per_turn|tokens_before_call|(trained|dropped)_groups"
 )
 _STAGES = ("base", "sft", "rl")
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #000000 #888888".split()

@@ -134,9 +134,16 @@ def _scores(groups: list[Group], votes: list[float]) -> dict[str, Any]:
         "maj": fmean(votes),
         "k": k,
         "problems": len(groups),
-        "interval": interval([right / k for right in right_counts]),
-        "pass_interval": interval(passed),
-        "maj_interval": interval(votes),
+        "interval": _accuracy_interval([right / k for right in right_counts]),
+        "pass_interval": _accuracy_interval(passed),
+        "maj_interval": _accuracy_interval(votes),
         "pass_at": pass_at,
         **episode_metrics(groups),
     }
+
+
+def _accuracy_interval(scores: list[float]) -> list[float]:
+    """Resampling 0 of 30 gives only 0. So allow for what the problems may all have missed."""
+    low, high = interval(scores)
+    missed = 1 - 0.025 ** (1 / len(scores))  # Clopper and Pearson's bound
+    return [min(low, 1 - missed), max(high, missed)]

@@ -154,7 +154,7 @@ class VllmSampler:
                 if request.is_finished(so_far.tokens, self._tokenizer):
                     del self._requests[request_id], self._so_far[request_id]
                     self._engine.abort_request([output.request_id])  # it knows no stop strings
-                    finished.append(replace(so_far))  # a copy, so that its NaN check runs again
+                    finished.append(replace(so_far))  # making a `Completion` checks it for NaN
                     break
             if output.finished and request_id in self._requests:
                 raise RuntimeError(f"vLLM ended a request with {new.finish_reason!r}.")
