@@ -92,7 +92,7 @@ def run_ours(meter: Meter, cfg: Config) -> None:
 
 
 def _work(function: Callable[..., None], *arguments: Any) -> None:
-    with joined(60):  # the same threads and allocator settings for all
+    with joined(60):  # the same threads for all
         function(*arguments)
 
 

@@ -120,6 +120,7 @@ def cispo():
     step = one_step(ratio=1.5, cispo=True)
     expect_gradient(step, -1.28 * A / N, -1.28 * A / N, 1.28 * A / N)
     expect("capped_fraction", step.metrics.get("capped_fraction"), 1)
+    expect_gradient(one_step(ratio=1.1, cispo=True), -1.1 * A / N, -1.1 * A / N, 1.1 * A / N)
 
 
 def entropy():

@@ -149,7 +149,7 @@ def test_real_and_stitched_trajectories_solve_the_same_problems(svamp, tmp_path)
 
 
 def test_the_two_clips_differ_in_nothing_else(svamp, tmp_path):
-    assert sum(row.startswith("| 0.315 - 0.2 |") for row in svamp("clip")) == 2
+    assert sum(row.startswith("| 0.315 - 0.2 |") for row in svamp("clip")) == 1
     low, high = (settings(tmp_path / "out/tiny" / f"clip-{one}-1") for one in ("0.2", "0.315"))
     assert {name for name in low if low[name] != high[name]} == {"clip_high", "id", "out"}
     assert (low["clip_high"], high["clip_high"], low["seed"]) == (0.2, 0.315, 1)

@@ -165,3 +165,9 @@ def test_python_that_always_fails_is_diagnosed():
     names = "reward accuracy entropy code_ratio zero_variance_groups truncated logprob_gap".split()
     step = dict.fromkeys(names, 0.03) | {"tool_success/code_interpreter": 0.0}
     assert "code_interpreter" in diagnose([step] * 4, vars(Config()))["failing tool"]
+
+
+def test_a_model_that_never_calls_has_no_failing_tool():
+    names = "reward accuracy entropy code_ratio zero_variance_groups truncated logprob_gap".split()
+    step = dict.fromkeys(names, 0.03) | {"tool_success": 0.0}
+    assert "failing tool" not in diagnose([step] * 4, vars(Config()))

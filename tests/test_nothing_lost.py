@@ -133,7 +133,7 @@ def test_an_unforeseen_error_saves_first(run, flags, trouble, tmp_path):
         # This breaks rank 1 outside the reward function, in its next batch.
         (
             "os.environ['RANK'] == '1' and "
-            "vars(sys.modules['nanotir.rl.grading']).pop('judge_all', 0) == 0",
+            "vars(sys.modules['nanotir.rollout']).pop('new_episode', 0) == 0",
             "rank 1 failed",
         ),
     ],

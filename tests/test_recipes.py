@@ -75,7 +75,7 @@ def check_resuming(train, recipe, flags, folder):
     runs = folder / "whole", folder / "resumed"
     whole, resumed = (read_jsonl(run / "metrics.jsonl") for run in runs)
     for line in whole + resumed:
-        del line["rollout_seconds"], line["update_seconds"]
+        del line["rollout_seconds"], line["update_seconds"], line["rank_imbalance"]
     assert whole == resumed and whole[-1]["grad_norm"] > 0
     assert ("value_loss" in whole[-1]) == ("ppo" in recipe)
     weights = (load_file(run / "model" / "model.safetensors") for run in runs)
