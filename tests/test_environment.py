@@ -324,3 +324,11 @@ def test_the_same_class_trains_under_trl(tmp_path):
     trainer.train()
     assert trainer.state.global_step == 1 and trainer.state.log_history[0]["reward"] == 0
     assert sorted(tool.__name__ for tool in trainer.tools) == ["find", "update"]
+
+
+def test_a_sheets_total_and_its_unnamed_column_are_no_part_of_a_problem(tmp_path):
+    (tmp_path / "p.csv").write_text("question,seed,\nPlay.,1,\nPlay.,2,\nTotal,3,\n")
+    problems = load_problems(tmp_path / "p.csv", skip_bad_rows=True, for_environment=True)
+    assert [problem.row for problem in problems] == [
+        {"question": "Play.", "seed": seed} for seed in "12"
+    ]

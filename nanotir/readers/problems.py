@@ -54,11 +54,12 @@ def problem_from_row(row: Row) -> dict[str, Any]:
 
 def task_from_row(row: Row) -> dict[str, Any]:
     """Return an environment's problem. Only its question is shown, and `reset` may supply that."""
+    _refuse_summary_row(row)
     is_curated = row.get("domain") == "environment" and "row" in row  # as we write such a problem
     whole = row["row"] if is_curated else row[WHOLE_ROW]
     answer = str(row.get("answer", ""))
     fields = {"question": question_as_written(row), "answer": answer, "domain": "environment"}
-    return check_storable(fields | {"row": dict(whole)})
+    return check_storable(fields | {"row": {name: whole[name] for name in whole if name}})
 
 
 def _refuse_summary_row(row: Row) -> None:
