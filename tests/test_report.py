@@ -79,7 +79,7 @@ def test_in_chromium(folder):
         assert page.evaluate("typeof x") == "undefined"
         assert page.locator("script, i, b b, img:not([src^='data:'])").count() == 0
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
-        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 8
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 11
         for width in (360, 1280):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -105,7 +105,7 @@ def test_runs_are_overlaid_and_their_differences_named(run, folder, tmp_path):
     assert "<code>--lr 0.5</code>" in page
     assert page.count(", step 2</h3>") == page.count("<h3>") == 2
     charts = [base64.b64decode(svg).decode() for svg in re.findall(r'base64,([^"]*)', page)]
-    assert len(charts) == 8 and all("#0072b2" in svg and "#d55e00" in svg for svg in charts)
+    assert len(charts) == 11 and all("#0072b2" in svg and "#d55e00" in svg for svg in charts)
 
 
 def test_a_run_that_is_going_on(folder, tmp_path):
