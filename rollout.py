@@ -262,7 +262,7 @@ def rollout(
     progress: str | None = None,  # the title of a progress bar
     first_index: int = 0,  # each episode has an index, which goes into its seed
     stride: int = 1,  # from one index to the next
-    on_end: Callable[[int, Episode], None] | None = None,  # called as on_end(place, episode)
+    on_end: Callable[[int, Episode], None] | None = None,  # on_end(place in `questions`, episode)
     toolboxes: Sequence[Toolbox] = (),  # with --environment: one for each episode
 ) -> list[Episode]:
     """Sample one episode for each question, and return them in that order."""

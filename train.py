@@ -201,7 +201,7 @@ def make_updates(run: Run, cfg: Config) -> None:
     minibatches = run.minibatches_left()
     # A row whose advantage is 0 has no gradient, unless the loss has another term, such as a KL.
     # To find out, this calls `backward` on such rows, with random log-probs and no forward pass.
-    # A row that has none is marked idle. `without_idle` then skips it, but it still counts in N.
+    # A row with no gradient is marked idle. `without_idle` skips it, but it still counts in N.
     for rows in minibatches:
         mark_idle_rows(backward, run.models, rows, cfg)
 

@@ -55,7 +55,7 @@ def backward(loss: Tensor) -> None:
         mean of 2 * g1 / 40 and 2 * g2 / 40  =  (g1 + g2) / 40,  just as on one rank
 
     Had each rank divided by its own count, a token of the second would weigh three times as much.
-    Every rank must join each all-gather, so one that has no micro-batch left is given an empty one.
+    All ranks must join each all-gather, so one with no micro-batch left runs a dummy, which adds 0.
     """
     (loss * RANKS).backward()
 

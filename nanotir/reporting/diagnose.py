@@ -80,9 +80,9 @@ def _check_tools(steps: _Steps, settings: _Settings) -> _Findings:
     # A tool's exception goes to the model and not to the user, so a broken one would go unseen.
     failing = []
     for metric in steps[-1]:
-        name = metric.partition("tool_success/")[2]
-        successes = [step.get(metric) for step in steps[-_WINDOW:]]
-        if name and name != "malformed-call" and successes == [0] * _WINDOW:
+        kind, _, name = metric.partition("/")  # a metric with no name is the mean of all tools
+        all_failed = [step.get(metric) for step in steps[-_WINDOW:]] == [0] * _WINDOW
+        if kind == "tool_success" and name not in ("", "malformed-call") and all_failed:
             failing.append(name)
     if failing:
         findings["failing tool"] = (
