@@ -75,12 +75,8 @@ def report_examples(
     if cfg.tool and "tool" not in roles:
         print("warning: none of them has a call that we know, so SFT will not teach the tool.")
 
-    too_long = 0
-    for example in examples:
-        mask = example["mask"]
-        prompt_length = mask.index(1)
-        if len(mask) - prompt_length > cfg.max_response_tokens:
-            too_long += 1
+    replies = [example["mask"][example["mask"].index(1) :] for example in examples]
+    too_long = sum(len(reply) > cfg.max_response_tokens for reply in replies)
     if too_long > len(examples) / 10:
         print(
             f"warning: {too_long} of them are longer than an episode may be, so a model that "

@@ -49,8 +49,8 @@ def check_model(model: str, episode_tokens: int = 0, *, packed: bool = True) -> 
 
 
 def _check_logits(model: str, config: Any) -> None:
-    """Refuse a model that rescales its logits. The trainer reads them straight off the head."""
-    for name in ("final_logit_softcapping", "logit_scale", "logits_scaling"):
+    """Refuse a model that rescales its logits in a way that the trainer's `read_out` does not."""
+    for name in ("final_logit_softcapping", "logit_scale"):
         if getattr(config.get_text_config(), name, None) not in (None, 1):
             raise ValueError(
                 f"{model} rescales its logits. Use a model like Llama, Qwen2.5 or Qwen3."

@@ -96,6 +96,18 @@ def test_a_multimodal_model_is_right_within_its_window(tmp_path):
     torch.testing.assert_close(saved.state_dict(), plain.state_dict())
 
 
+def test_granite_divides_its_logits_in_the_trainer_and_in_the_sampler(tmp_path):
+    folder = save_tiny_model(tmp_path, "granite", logits_scaling=4, attention_multiplier=0.1)
+    plain = AutoModelForCausalLM.from_pretrained(folder).eval()
+    request = Request(0, [5, 6, 7], 13)
+    (completion,) = drain(TransformersSampler(folder), request)
+    assert_matches(plain, request, completion)
+
+    tokens = request.tokens + completion.tokens
+    logprobs, _ = Policy(folder, torch.float32).score(batch_of([(tokens, [1] * len(tokens))]))
+    torch.testing.assert_close(logprobs[0, 1:].cpu(), plain_logprobs(plain, tokens))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("load", [Policy, Critic, TransformersSampler])
 def test_a_leak_that_no_config_shows_is_refused(tiny_model, monkeypatch, load, dtype):

@@ -22,6 +22,7 @@ class Scorer(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self._logits_scaling = getattr(model.config, "logits_scaling", 1)  # Granite divides by it
 
     def forward(self, batch: Batch, temperature: float, with_entropy: bool) -> tuple[Tensor, Any]:
         """Return the log-prob of each token in the mask, and its entropy or None. Both are flat."""
@@ -55,7 +56,8 @@ class Scorer(nn.Module):
         return torch.cat(logprobs)[target_of_token], entropy
 
     def read_out(self, states: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        return token_logprobs(self.model.get_output_embeddings()(states), *arguments)
+        logits = self.model.get_output_embeddings()(states / self._logits_scaling)
+        return token_logprobs(logits, *arguments)
 
 
 def score_packed(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:

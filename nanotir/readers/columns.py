@@ -22,6 +22,7 @@ KNOWN_NAMES = {
         "answer",
         "final_answer",
         "answer_number",
+        "answer_value",
         GROUND_TRUTH,
         "target",
         "gt",

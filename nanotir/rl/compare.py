@@ -42,7 +42,9 @@ def difference(scores: Scores, baseline: Scores) -> Scores:
 def percent_with_interval(scores: Scores) -> str:
     """Write the mean, with its 95% interval. That covers the choice of problems, not of seeds."""
     low, high = interval(list(scores.values()))
-    return f"{100 * fmean(scores.values()):.1f} ({100 * low:.1f} to {100 * high:.1f})"
+    # Scores that are all equal would give "0.0 to 0.0", which claims too much.
+    bounds = f" ({100 * low:.1f} to {100 * high:.1f})" if low < high else ""
+    return f"{100 * fmean(scores.values()):.1f}{bounds}"
 
 
 def mean_and_range(by_seed: Sequence[float]) -> str:
