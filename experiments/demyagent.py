@@ -32,7 +32,9 @@ SAMPLES = ROOT / "samples"
 ARITHMETIC = SAMPLES / "arithmetic_train.jsonl"
 HELD_OUT = SAMPLES / "arithmetic_test.jsonl"
 # The clip acts only on stale data, so each group is an update of its own.
-SHORT = "--steps 4 --group-size 4 --updates-per-step 6 --max-response-tokens 96"
+SHORT = (
+    "--steps 4 --problems-per-step 6 --group-size 4 --updates-per-step 6 --max-response-tokens 96"
+)
 TITLES = {
     "accuracy": "accuracy",
     "reward": "reward",

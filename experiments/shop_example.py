@@ -19,7 +19,7 @@ FLAGS = [
     *("--problems", SAMPLES / "shop_train.jsonl"),
     *("--max-response-tokens", 176, "--overlong-buffer", 16),
     *("--sft-batch", 3, "--sft-max-steps", 24, "--sft-lr", 2e-4),
-    *("--steps", 8, "--group-size", 4, "--updates-per-step", 1),
+    *("--steps", 8, "--problems-per-step", 6, "--group-size", 4, "--updates-per-step", 1),
     *("--sampler", "transformers", "--micro-batch-tokens", 768),
 ]
 

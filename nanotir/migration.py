@@ -31,6 +31,7 @@ _TRAJECTORY_FIELDS = ("messages", "answer")
 # Recipes once gave these values, and now give others. A run that began with one of them keeps it.
 _FORMER_VALUES = {
     "hold_out": False,
+    "problems_per_step": 6,
     "adam_betas": (0.9, 0.999),
     "sampler_memory": 0.6,
     "base_eval_limit": None,

@@ -119,7 +119,7 @@ class Config:
 
     steps: int = setting(16, at_least=0)
     """RL steps. Each is one rollout and --updates-per-step updates."""
-    problems_per_step: int = setting(6, above=0)
+    problems_per_step: int = setting(4, above=0)
     """Groups in a rollout (P)."""
     group_size: int = setting(8, at_least=2)
     """Episodes per problem (G)."""

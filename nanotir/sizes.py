@@ -72,6 +72,7 @@ _SMALL_BASE: dict[str, Any] = {
     "plain_dialogue": True,
     "max_response_tokens": 80,
     "max_calls": 2,
+    "problems_per_step": 6,
     "updates_per_step": 1,
     "max_refills": 1,
 }

@@ -83,10 +83,10 @@ def test_the_plan_for_qwen3_4b():
     assert plan["KV cache, one episode of 23040 tokens"] == 23040 * 36 * 2 * 8 * 128 * 2
 
 
-def test_only_the_built_in_sampler_keeps_its_weights_while_training():
+def test_no_sampler_holds_memory_while_training():
     cfg = RECIPES["demyagent-4b"]
     vllm, built_in = (_memory_plan(workload(cfg, one), cfg, 8) for one in ("vllm", "transformers"))
-    assert built_in["= while training"] - vllm["= while training"] == 2 * 4_022_468_096
+    assert built_in["= while training"] == vllm["= while training"]
 
 
 def verdict(capsys, flags, sampler):

@@ -171,6 +171,12 @@ def test_a_gpu_step_has_as_many_operations_for_few_requests_as_for_many(tiny_mod
     assert operations[0] == operations[1]
 
 
+def test_a_sleeping_sampler_holds_no_weights(tiny_model):
+    sampler = TransformersSampler(tiny_model)
+    sampler.sleep()
+    assert {weight.untyped_storage().nbytes() for weight in sampler._model.parameters()} == {4}
+
+
 def test_a_tiled_layer_gives_what_a_plain_one_does():
     torch.manual_seed(0)
     for bias, shape in product([False, True], [(0,), (1, 1), (1, 5), (2, 3), (300,)]):

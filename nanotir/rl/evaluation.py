@@ -124,10 +124,8 @@ def _scores(groups: list[Group], votes: list[float]) -> dict[str, Any]:
     k = len(groups[0].episodes)
     right_counts = [sum(group.correct) for group in groups]
     passed = [pass_at_k(k, right, k) for right in right_counts]
-    powers_of_two = {2**power for power in range(k.bit_length())}
-    pass_at = {}
-    for samples in sorted(powers_of_two | {k}):
-        pass_at[str(samples)] = fmean(pass_at_k(k, right, samples) for right in right_counts)
+    sizes = sorted({2**power for power in range(k.bit_length())} | {k})  # 1, 2, 4, ... k
+    pass_at = {str(j): fmean(pass_at_k(k, right, j) for right in right_counts) for j in sizes}
     return {
         "avg": fmean(right_counts) / k,
         "pass": fmean(passed),

@@ -119,10 +119,7 @@ def _memory_plan(workload: Workload, cfg: Config, ranks: int) -> dict[str, float
     if has_critic:
         always["critic, with its optimizer"] = 3 * shard
 
-    sampling = _sampler_items(workload, cfg, ranks)
-    if workload.sampler != "vllm":  # vLLM gives all its memory back while the model trains
-        always["sampler's weights"] = sampling.pop("sampler's weights")
-
+    sampling = _sampler_items(workload, cfg, ranks)  # all of it is freed while the model trains
     longest_episode = workload.longest_prompt + cfg.max_response_tokens
     longest_row = max(longest_episode, cfg.micro_batch_tokens, *workload.example_lengths)
     activations = _activations(model.config, cfg, dtype_bytes, longest_row)

@@ -100,6 +100,7 @@ class Pipeline:
         saved_model.save_model(
             self.policy, Path(self._model_of(stage)), self._chat, self.cfg, self.log.trained_on
         )
+        self.policy.reset_optimizer()  # the stage is over, and the evaluation can use that memory
 
     def rl_problems(self) -> list[Problem]:
         """Return the problems for RL. With --filter-k, those that the policy sometimes solves."""

@@ -92,7 +92,7 @@ class TransformersSampler:
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
         missing = {name for name, _ in self._model.named_parameters()}
         for name, tensor in weights:
-            parameters[name].copy_(tensor)
+            parameters[name].data = parameters[name].new_empty(parameters[name].shape).copy_(tensor)
             missing.discard(name)
         self._clear_cache()  # it was computed with the old weights
         if missing:
@@ -100,6 +100,8 @@ class TransformersSampler:
 
     def sleep(self) -> None:
         self._clear_cache()
+        for weight in self._model.parameters():  # a view of one number keeps only the shape
+            weight.data = weight.new_full((), torch.nan).expand(weight.shape)
 
     def close(self) -> None:
         self._clear_cache()
