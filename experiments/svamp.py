@@ -1,12 +1,15 @@
 """DemyAgent's whole recipe on public word problems, scored on SVAMP.
 
-    python experiments/svamp.py NAME --train MAWPS ASDIV --test SVAMP [--out runs/svamp]
+    python experiments/svamp.py NAME --train svamp_python_sdp.json --test test.jsonl
 
-    recipe    collect a teacher's trajectories, then SFT, the filter, and two rounds of RL
-    no-tool   the same, with a teacher and a student that may not run code
-    tool      both of those, and how far the first is ahead
-    sft       real against stitched trajectories, with three seeds
+    recipe    SFT on ReFT's programs, the filter, and RL
+    no-tool   the same with no tool, after SFT on a teacher's solutions
+    tool      both of those with one teacher, and how far the first is ahead
+    sft       a teacher's real against its stitched trajectories, with three seeds
     clip      --clip-high 0.2 against 0.315, with three seeds
+
+docs/results.md gives the downloads. With --teacher, or with --train files that have no programs, a
+teacher writes all trajectories.
 
 Each prints a Markdown table. The same command resumes, and all share what is in one --out.
 Other flags go to every run of the student. To choose settings, pass --dev and a new --name: the
@@ -19,13 +22,14 @@ import re
 import shutil
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import compress, pairwise
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 from launch import ROOT, draw, late_means, launch, print_table, read_rows
+from programs import read_programs, run_programs
 
 from nanotir.data import load_problems
 from nanotir.files import write_json_lines
@@ -38,21 +42,20 @@ from nanotir.rl.compare import (
 )
 
 TEACHER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-STUDENT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+STUDENT = "ibm-granite/granite-4.0-350m"
 SMALL_STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the comparisons, which take many runs
 
 # All other settings are the demo's.
 EPISODE = ["--tool-timeout", 2, "--sampler", "transformers"]
 COLLECT = ["--temperature", 0.5]
-TRAIN = ["--micro-batch-tokens", 1280, "--save-every", 16]  # these two only save time
-SFT = ["--sft-max-steps", "None", *TRAIN]
+TRAIN = ["--save-every", 16]  # a checkpoint takes 4 GB
+SFT = ["--sft-max-steps", "None", "--sft-batch", 16, *TRAIN]
 FILTER = ["--k", 4]
-RL = ["--updates-per-step", 4, "--clip-high", 0.315, *TRAIN]
-FIRST_ROUND = ["--problems-per-step", 8]
-# By then the model has learnt the filtered problems, and its entropy is low. So the second round
-# takes new problems, more of them a step since many give no signal, and a higher temperature.
-SECOND_ROUND = ["--problems-per-step", 24, "--temperature", 1.2, "--sampler-batch", 192]
-DEV_PROBLEMS = 100  # of each training set
+RL = ["--problems-per-step", 8, "--updates-per-step", 4, "--clip-high", 0.315, *TRAIN]
+# Adam's steps have the size of the learning rate, and Granite's weights are a tenth of SmolLM2's.
+GRANITE_RATES = {"sft_lr": 1e-5, "lr": 2e-6}
+OTHER_RATES = {"sft_lr": 1e-4, "lr": 1e-5}
+DEV_PROBLEMS = 200  # in equal parts from the training sets
 TEMPERATURES = {"temperature 1": 1, "greedy": 0}  # of the scores
 
 
@@ -75,32 +78,54 @@ class Study:
 
     # The data, which all students share.
 
+    def test(self) -> Path:
+        """Return the first --test-rows problems of SVAMP."""
+        file = self.args.out / "test.jsonl"
+        if not file.exists():
+            problems = load_problems(self.args.test)[: self.args.test_rows]
+            write_json_lines(file, map(asdict, problems))
+        return file
+
     def dev(self) -> Path:
         """Return the problems that settings are chosen on. Like SVAMP's, none is trained on."""
-        sources = [f"{source}={DEV_PROBLEMS}" for source in self.args.train]
-        flags = ["mix", *sources, "--eval-problems", self.args.test]
+        quota = DEV_PROBLEMS // len(self.args.train)
+        sources = [f"{source}={quota}" for source in self.args.train]
+        flags = ["mix", *sources, "--eval-problems", self.test()]
         return self.curate(self.args.out / "dev.jsonl", *flags)
 
     def train(self) -> Path:
         """Return the other problems, shuffled, with no copy or rewording of a held-out one."""
-        flags = ["mix", *self.args.train, "--eval-problems", self.args.test, self.dev()]
+        flags = ["mix", *self.args.train, "--eval-problems", self.test(), self.dev()]
         return self.curate(self.args.out / "train.jsonl", *flags)
 
     def held_out(self) -> Path:
-        return self.dev() if self.args.dev else Path(self.args.test)
+        return self.dev() if self.args.dev else self.test()
+
+    def trajectories(self) -> Path:
+        """Return solutions with the tool to the first problems: the public ones, or a teacher's."""
+        programs = read_programs(self.args.train)
+        if self.args.teacher or not programs:
+            return self.taught(tool=True)
+        file = self.args.out / "programs.jsonl"
+        if not file.exists():
+            problems = load_problems(self.train())[: self.args.lessons]
+            write_json_lines(file, run_programs(problems, programs))
+        return file
 
     def taught(self, tool: bool) -> Path:
         """Return the teacher's right solutions to the first problems."""
         examples = "story_examples.jsonl" if tool else "story_examples_no_tool.jsonl"
-        flags = ["collect", "--model", self.args.teacher, "--examples", ROOT / "samples" / examples]
+        teacher = self.args.teacher or TEACHER
+        flags = ["collect", "--model", teacher, "--examples", ROOT / "samples" / examples]
         flags += ["--problems", self.train(), "--limit", self.args.lessons, *COLLECT, *EPISODE]
         name = "taught.jsonl" if tool else "taught-no-tool.jsonl"
         return self.curate(self.args.out / name, *flags, tool_flag(tool))
 
-    def later_problems(self, name: str, skipped: int) -> Path:
-        """Return a file of the training problems that follow the first `skipped`."""
-        write_json_lines(self.args.out / name, read_rows(self.train())[skipped:])
-        return self.args.out / name
+    def candidates(self) -> Path:
+        """Return the training problems that SFT has not had."""
+        file = self.args.out / "candidates.jsonl"
+        write_json_lines(file, read_rows(self.train())[self.args.lessons :])
+        return file
 
     def real_and_stitched(self) -> dict[str, Path]:
         """Return two sets of trajectories, which one teacher wrote for the same problems."""
@@ -127,30 +152,22 @@ class Study:
         folder = self.folder(name)
         if not (folder / "sft").exists():
             flags = ["--model", self.args.student, "--trajectories", trajectories, *SFT, *EPISODE]
-            flags += ["--eval-problems", self.args.test, *self.flags, *more]
-            self.run("sft.py", *flags, out=folder)
+            flags += ["--eval-problems", self.test(), "--sft-lr", self.args.sft_lr]
+            self.run("sft.py", *flags, *self.flags, *more, out=folder)
             shutil.rmtree(folder / "checkpoint", ignore_errors=True)  # gigabytes, of no more use
         return folder / "sft"
 
-    def first_round(self, name: str, start: Path, *more: object) -> Path:
+    def rl(self, name: str, start: Path, *more: object) -> Path:
         """Train on the problems that `start` solves in some samples, but not in all."""
-        candidates = self.later_problems("candidates.jsonl", self.args.lessons)
-        flags = ["filter", "--model", start, "--problems", candidates, *FILTER, *EPISODE]
+        flags = ["filter", "--model", start, "--problems", self.candidates(), *FILTER, *EPISODE]
         flags += ["--limit", self.args.candidates, *self.flags]
-        filtered = self.curate(start.parent / "filtered.jsonl", *flags)
-        return self.rl(name, start, filtered, self.args.steps, *FIRST_ROUND, *more)
+        problems = self.curate(start.parent / "filtered.jsonl", *flags)
 
-    def second_round(self, name: str, start: Path, *more: object) -> Path:
-        """Train on problems that neither the teacher nor the filter has had."""
-        unused = self.later_problems("unused.jsonl", self.args.lessons + self.args.candidates)
-        return self.rl(name, start, unused, self.args.second_steps, *SECOND_ROUND, *more)
-
-    def rl(self, name: str, start: Path, problems: Path, steps: int, *more: object) -> Path:
         folder = self.folder(name)
         has_ended = (folder / "model").exists()
-        if not has_ended or len(read_rows(folder / "metrics.jsonl")) != steps:
+        if not has_ended or len(read_rows(folder / "metrics.jsonl")) != self.args.steps:
             flags = ["--model", start, "--trajectories", "None", "--problems", problems]
-            flags += ["--eval-problems", "None", "--steps", steps, "--lr", self.args.lr]
+            flags += ["--eval-problems", "None", "--steps", self.args.steps, "--lr", self.args.lr]
             self.run("train.py", *flags, *RL, *EPISODE, *more, *self.flags, out=folder)
         return folder / "model"
 
@@ -174,20 +191,19 @@ def tool_flag(tool: bool) -> str:
     return "--tool" if tool else "--no-tool"
 
 
-def train_student(study: Study, tool: bool) -> tuple[Path, Path]:
+def train_student(study: Study, trajectories: Path, tool: bool) -> tuple[Path, Path]:
     """Return the model after SFT, and the model after RL."""
     suffix = "" if tool else "-no-tool"
-    start = study.sft("sft" + suffix, study.taught(tool), tool_flag(tool))
+    if trajectories.name == "taught.jsonl":  # `recipe` and `tool` may differ in their data
+        suffix = "-taught"
+    start = study.sft("sft" + suffix, trajectories, tool_flag(tool))
     study.right(start)  # a weak start should show before RL has taken its time
-    trained = study.first_round("rl" + suffix, start, tool_flag(tool))
-    if study.args.second_steps:  # its folder names the model that it starts from
-        name = f"rl{suffix}-after-{study.args.steps}"
-        trained = study.second_round(name, trained, tool_flag(tool))
-    return start, trained
+    return start, study.rl("rl" + suffix, start, tool_flag(tool))
 
 
 def recipe(study: Study, tool: bool) -> None:
-    start, trained = train_student(study, tool)
+    trajectories = study.trajectories() if tool else study.taught(tool=False)
+    start, trained = train_student(study, trajectories, tool)
     seen = [row["question"] for row in read_rows(study.train())]
     questions = [problem.question for problem in load_problems(study.held_out())]
     new = set(compress(questions, has_new_story(questions, seen)))
@@ -206,7 +222,8 @@ def recipe(study: Study, tool: bool) -> None:
 
 
 def tool_against_none(study: Study) -> None:
-    stages = zip(train_student(study, tool=True), train_student(study, tool=False), strict=True)
+    students = [train_student(study, study.taught(tool), tool) for tool in (True, False)]
+    stages = zip(*students, strict=True)
     rows = {}
     for stage, models in zip(("SFT", "RL"), stages, strict=True):
         for title, temperature in TEMPERATURES.items():
@@ -242,12 +259,12 @@ def real_against_stitched(study: Study) -> None:
 
 
 def clip(study: Study) -> None:
-    start = study.sft("sft", study.taught(tool=True))
+    start = study.sft("sft-for-clip", study.trajectories())
     arms: dict[str, list[Path]] = {"0.315": [], "0.2": []}
     for seed in study.args.seeds:  # the two runs of a seed draw the same problems
         for high, models in arms.items():
             flags = ["--clip-high", high, "--seed", seed]
-            models.append(study.first_round(f"clip-{high}-{seed}", start, *flags))
+            models.append(study.rl(f"clip-{high}-{seed}", start, *flags))
     print_scores(study, arms)
 
     runs = {high: [model.parent for model in models] for high, models in arms.items()}
@@ -275,8 +292,9 @@ def print_scores(study: Study, arms: dict[str, list[Path]]) -> None:
 def check_same_study(study: Study) -> None:
     """Refuse to reuse what other settings have made, since finished stages are not run again."""
     args = study.args
-    data = {name: getattr(args, name) for name in ("train", "test", "teacher", "lessons")}
-    student = {"student": args.student, "candidates": args.candidates, "lr": args.lr}
+    shared = ("train", "test", "test_rows", "teacher", "lessons")
+    data = {name: getattr(args, name) for name in shared}
+    student = {name: getattr(args, name) for name in ("student", "candidates", "sft_lr", "lr")}
     student["flags"] = study.flags
     for file, settings, remedy in (
         (args.out / "study.json", data, "--out"),
@@ -292,22 +310,26 @@ def main() -> None:
         description=__doc__, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("experiment", choices=["recipe", "no-tool", "tool", "sft", "clip"])
-    parser.add_argument("--train", nargs="+", required=True, help="the files of MAWPS and ASDiv")
+    parser.add_argument("--train", nargs="+", required=True, help="ReFT's file, or any problems")
     parser.add_argument("--test", required=True, help="the file of SVAMP")
+    parser.add_argument("--test-rows", type=int, default=700, help="how many of its 1,000 to score")
     parser.add_argument("--out", type=Path, default=Path("runs/svamp"))
     parser.add_argument("--dev", action="store_true", help="score on OUT/dev.jsonl, not on --test")
     parser.add_argument("--name", help="the student's folder in OUT; default: its model's name")
-    parser.add_argument("--teacher", default=TEACHER)
+    parser.add_argument("--teacher", help=f"where one is needed, the default is {TEACHER}")
     parser.add_argument("--student", help=f"default: {STUDENT}; for sft and clip, the 135M")
-    parser.add_argument("--lessons", type=int, default=400, help="problems for the teacher")
+    parser.add_argument("--lessons", type=int, default=480, help="problems for SFT")
     parser.add_argument("--candidates", type=int, default=360, help="problems for the filter")
-    parser.add_argument("--steps", type=int, default=40, help="of RL's first round")
-    parser.add_argument("--second-steps", type=int, default=16, help="of its second; may be 0")
-    parser.add_argument("--lr", type=float, default=1e-5, help="of RL")
+    parser.add_argument("--steps", type=int, default=24, help="of RL")
+    parser.add_argument("--sft-lr", type=float, help="the default depends on the student")
+    parser.add_argument("--lr", type=float, help="of RL; so does this one")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for sft and clip")
     args, flags = parser.parse_known_args()
     is_comparison = args.experiment in ("sft", "clip")
     args.student = args.student or (SMALL_STUDENT if is_comparison else STUDENT)
+    rates = GRANITE_RATES if args.student == STUDENT else OTHER_RATES
+    args.sft_lr = args.sft_lr or rates["sft_lr"]
+    args.lr = args.lr or rates["lr"]
 
     study = Study(args, flags)
     study.train()  # a wrong path shows here, before it is recorded
