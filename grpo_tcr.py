@@ -130,8 +130,8 @@ def policy_loss(
     # Where the trainer has computed p_old itself, the tokens were drawn from a slightly different
     # distribution: the sampler's. w corrects for that. Where p_old is the sampler's own, w is 1.
     if sampler_logprobs is not None:
-        weights = (old_logprobs - sampler_logprobs[mask]).exp()
-        losses = losses * weights.clamp(max=max_weight)
+        importance = (old_logprobs - sampler_logprobs[mask]).exp()  # w = p_old / p_sampler
+        losses = losses * importance.clamp(max=max_weight)
 
     # With --kl-coef: penalise the KL divergence from a frozen copy of the model that RL began with.
     if ref_logprobs is not None:

@@ -99,7 +99,7 @@ class Episode:
 
     def turns(self) -> list[range]:
         """Return the positions of each turn's tokens. Turn n ends in `calls[n]`, if that ran."""
-        runs_of_ones = re.finditer(b"\x01+", bytes(self.mask))
+        runs_of_ones = re.finditer(b"\x01+", bytes(self.mask))  # the mask as text, to search it
         return [range(run.start(), run.end()) for run in runs_of_ones]
 
 
@@ -112,7 +112,7 @@ def run_episode(
     episodes go on. `Rollout` then sends back the job's result, which is the value of the `yield`.
     """
     while True:
-        call = _find_call(agent, episode)
+        call = _find_call(agent, episode)  # None at first, since nothing is written yet
         episode.stop = _stop_reason(agent, episode, call)
         if episode.stop is not None:
             return
@@ -190,7 +190,7 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     # A model with no chat training has no end token, and finishes in words such as "</answer>".
     has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
     if has_finished and call is None:
-        # A python block that was not a call is the model's answer to a programming problem.
+        # A python block that ends the reply is no call, but a program. A state needs no answer.
         has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
         return "answer" if has_answer or agent.toolbox.has_state else "no_answer"
     if _tokens_left(agent, episode) == 0:

@@ -86,7 +86,7 @@ class Sandbox:
 
     def __init__(self, workers: int | None = None, timeout: float = 10.0, **defaults: Any) -> None:
         self._threads = ThreadPoolExecutor(workers or os.cpu_count())
-        self._servers = Servers(__file__, _run)
+        self._servers = Servers(__file__, _run)  # its probe of the guards calls `_run` too
         self._servers.require_confinement()
         self._defaults = (run_python.__kwdefaults__ or {}) | {"timeout": timeout} | defaults
 

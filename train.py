@@ -132,8 +132,8 @@ def train_rl(
 def sample_groups(agent: Agent, problems: list[Problem], step: int, cfg: Config) -> list[Group]:
     """Sample and grade G episodes for each of this step's P problems."""
     problems_before = (step - 1) * cfg.problems_per_step
-    batch = draw_problems(problems, problems_before, cfg.problems_per_step, cfg.seed)
-    asked = [problem for problem in batch for _ in range(cfg.group_size)]  # one for each episode
+    drawn = draw_problems(problems, problems_before, cfg.problems_per_step, cfg.seed)
+    asked = [problem for problem in drawn for _ in range(cfg.group_size)]  # one for each episode
 
     # With 8 ranks, `share` calls this with slice(rank, None, 8), and all-gathers the results. So a
     # hard problem, whose episodes are all long, is spread over all ranks.
@@ -146,12 +146,12 @@ def sample_groups(agent: Agent, problems: list[Problem], step: int, cfg: Config)
                 temperature=cfg.temperature,
                 # An episode's seed is from its index in the run: the same on 1 GPU and on 8.
                 first_index=problems_before * cfg.group_size + part.start,
-                stride=part.step,
+                stride=part.step,  # the number of ranks
                 on_end=grader.add,  # an episode is graded while the others go on
             )
             return grader.results()
 
-    return as_groups(batch, share(len(asked), sample_my_part))
+    return as_groups(drawn, share(len(asked), sample_my_part))  # all the sampling happens here
 
 
 def group_rewards(groups: list[Group], step: int, cfg: Config) -> Tensor:
@@ -176,7 +176,7 @@ def reward_terms(episode: Episode, verdict: Verdict, cfg: Config) -> dict[str, f
         length=episode.response_length,
         max_length=cfg.max_response_tokens,
         overlong_buffer=cfg.overlong_buffer,
-        # A number from --reward-function gets no bonus, which could change the episodes' ranking.
+        # A score from your own reward or environment gets no bonus, which could change its ranking.
         tool_bonus=0 if verdict.is_score else cfg.tool_bonus,
         tool_bonus_cap=cfg.tool_bonus_cap,
         tool_bonus_when_right=cfg.tool_bonus_when_right,
@@ -200,14 +200,14 @@ def make_updates(run: Run, cfg: Config) -> None:
     """Make one update from each minibatch that the step has left."""
     minibatches = run.minibatches_left()
     # A row whose advantage is 0 has no gradient, unless the loss has another term, such as a KL.
-    # To find out, this calls `backward` on such rows, with random log-probs and no forward pass.
-    # A row with no gradient is marked idle. `without_idle` skips it, but it still counts in N.
+    # To find out, this tries `backward` (below) on such rows, with random log-probs in place of the
+    # model, which stays untouched. `without_idle` skips rows with no gradient; they count in N.
     for rows in minibatches:
         mark_idle_rows(backward, run.models, rows, cfg)
 
     # The sampler's kernels round differently from the trainer's, so a ratio of the two is never
     # quite 1. The paper's recipe has the trainer compute p_old itself, before any weight moves.
-    if cfg.recompute_old_logprobs and run.is_first_update:
+    if cfg.recompute_old_logprobs and run.is_first_update:  # False only if resumed mid-step
         # The first minibatch needs no such pass: its p_old is the p that `backward` computes.
         for rows in map(without_idle, minibatches[1:]):
             scores = score_rows(run.models.policy, rows, cfg)  # shared among ranks; no gradient
@@ -258,7 +258,7 @@ def backward(
                 sampler_logprobs=micro.column("sampler_logprobs"),
                 max_weight=cfg.max_importance_weight,
                 ref_logprobs=reference_logprobs(models, micro, cfg),  # None without --kl-coef
-                kl_coef=cfg.kl_in_loss,
+                kl_coef=cfg.kl_in_loss,  # --kl-coef, unless PPO puts the KL in the reward
             )
 
         models.policy.backward(loss)  # adds to the gradient so far; see policy/fsdp.py

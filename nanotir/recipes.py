@@ -220,8 +220,8 @@ class Config:
     save_every: int | None = setting(8, above=0, may_change=True)
     """Write the checkpoint every this many SFT updates or RL steps. None: only on a stop."""
     accept_edits: bool = setting(False, may_change=True)
-    """Resume although a file of --reward-function or --tools has been edited, or an older
-    run's data is read differently today."""
+    """Resume although the file of --reward-function, --tools or --environment has been edited,
+    or an older run's data is read differently today."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = setting((), may_change=True)
     """Also send the metrics to these."""
     collective_timeout: float = setting(7200.0, above=0, may_change=True)

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 from helpers import ROOT, read_jsonl, trajectory, write_jsonl
 
+from nanotir.data import load_problems
+
 pytestmark = pytest.mark.slow
 OTHER_HIGHS = ("0.2", "0.315", "0.35")
 
@@ -80,11 +82,9 @@ def svamp(experiment, run, tiny_model, tmp_path, capsys):
     write_jsonl(tmp_path / "out/taught.jsonl", [vars(trajectory(q)) for q in ("A?", "B?", "C?")])
     write_jsonl(tmp_path / "out/taught-no-tool.jsonl", [in_text(q) for q in ("B?", "C?", "D?")])
     (tmp_path / "coin.py").write_text("def toss(_, episode): return sum(episode.tokens) % 2 == 0")
-    flags = ["--train", problems("train.jsonl", range(130)), "--out", "out"]
-    flags += ["--test", problems("test.jsonl", range(126, 134)), "--student", tiny_model]
-    flags += (
-        "--name tiny --lessons 3 --candidates 12 --steps 1 --second-steps 1 --seeds 0 1".split()
-    )
+    flags = ["--train", problems("train.jsonl", range(230)), "--out", "out"]
+    flags += ["--test", problems("test.jsonl", range(226, 234)), "--student", tiny_model]
+    flags += "--name tiny --lessons 3 --candidates 12 --steps 1 --seeds 0 1".split()
     flags += "--max-response-tokens 4 --overlong-buffer 0 --reward-function coin.py:toss".split()
 
     def svamp(name, *more):
@@ -98,22 +98,20 @@ def settings(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize("name, suffix", [("recipe", ""), ("no-tool", "-no-tool")])
+@pytest.mark.parametrize("name, suffix", [("recipe", "-taught"), ("no-tool", "-no-tool")])
 def test_the_svamp_recipe_keeps_its_sets_apart_and_resumes(svamp, tmp_path, name, suffix):
     table = svamp(name)
     out, student = tmp_path / "out", tmp_path / "out" / "tiny"
     files = [out / "train.jsonl", out / "dev.jsonl", tmp_path / "test.jsonl"]
     questions = [row["question"] for file in files for row in read_jsonl(file)]
-    assert len(questions) == len(set(questions)) == 134
+    assert len(questions) == len(set(questions)) == 234
     assert settings(student / f"rl{suffix}")["problems"].endswith(f"sft{suffix}/filtered.jsonl")
-    second = f"rl{suffix}-after-1"
-    assert settings(student / second)["model"].endswith(f"rl{suffix}/model")
-    for stage in (f"sft{suffix}", second):
+    for stage in (f"sft{suffix}", f"rl{suffix}"):
         for temperature, row in zip((1, 0), table[::2], strict=True):
             scores = student / stage / f"test-temperature-{temperature}"
             scored = settings(scores)
             assert (scored["eval_temperature"], scored["tool"]) == (temperature, name == "recipe")
-            assert f"| {100 * json.loads((scores / 'eval.json').read_text())['avg']:.1f} (" in row
+            assert f"| {100 * json.loads((scores / 'eval.json').read_text())['avg']:.1f} " in row
 
     results = [*out.rglob("*.safetensors"), *out.rglob("eval.json")]
     times = [file.stat().st_mtime_ns for file in results]
@@ -121,11 +119,48 @@ def test_the_svamp_recipe_keeps_its_sets_apart_and_resumes(svamp, tmp_path, name
     with pytest.raises(SystemExit, match="other settings.*--name"):
         svamp(name, "--lr", 1e-4)
 
-    svamp(name, "--second-steps", 2)  # a longer run is scored again, and its start is not
+    svamp(name, "--steps", 2)  # a longer run is scored again, and its start is not
     changed = [
         file for file, then in zip(results, times, strict=True) if file.stat().st_mtime_ns != then
     ]
-    assert [file.relative_to(student).parts[0] for file in changed] == [second] * 3
+    assert [file.relative_to(student).parts[0] for file in changed] == [f"rl{suffix}"] * 3
+
+
+def reft_row(question, steps, answer):
+    body = [f'"""{question}"""', *steps, "return result"]
+    program = "\n    ".join(["def solution():", *body])
+    return {"question": question, "answer_cot": program, "answer_value": str(float(answer))}
+
+
+def test_the_svamp_recipe_learns_from_programs_and_scores_the_first_rows(svamp, tmp_path):
+    rows = [reft_row(f"{n} + {n}?", [f"result = {n} + {n}"], 2 * n) for n in range(230)]
+    (tmp_path / "reft.json").write_text(json.dumps(rows, indent=2))
+    table = svamp("recipe", "--train", "reft.json", "--test-rows", 5)
+    assert table[0].startswith("| temperature 1, all 5 |")
+
+    learnt = read_jsonl(tmp_path / settings(tmp_path / "out/tiny/sft")["trajectories"])
+    questions = [row["question"] for row in read_jsonl(tmp_path / "out/train.jsonl")]
+    assert [row["messages"][0]["content"] for row in learnt] == questions[:3]
+    candidates = read_jsonl(tmp_path / "out/candidates.jsonl")
+    assert [row["question"] for row in candidates] == questions[3:]
+
+
+def test_a_program_becomes_a_trajectory_only_if_it_prints_the_answer(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments")
+    from programs import read_programs, run_programs
+
+    rows = [
+        reft_row("Eggs in 3 dozen?", ["eggs = 3 * 12", "result = eggs"], 36),
+        reft_row("Wrong?", ["result = 1"], 2),
+        reft_row("Fails?", ["result = 1 / 0"], 2),
+        {"question": "No program?", "answer": "2"},
+    ]
+    file = write_jsonl(tmp_path / "reft.jsonl", rows)
+    (kept,) = run_programs(load_problems(file), read_programs([file]))
+    _, call, output, reply = kept["messages"]
+    code = call["tool_calls"][0]["function"]["arguments"]["code"]
+    assert code == "eggs = 3 * 12\nresult = eggs\nprint(result)"
+    assert (output["content"], reply["content"]) == ("36", "The answer is \\boxed{36}.")
 
 
 def test_the_student_with_the_tool_is_set_against_the_one_without(svamp, tmp_path):
@@ -133,9 +168,9 @@ def test_the_student_with_the_tool_is_set_against_the_one_without(svamp, tmp_pat
         file = tmp_path / "out/tiny" / folder / "test-temperature-1/eval.json"
         return 100 * json.loads(file.read_text())["avg"]
 
-    table = svamp("tool", "--second-steps", 0)
+    table = svamp("tool")
     for row, stage in zip(table[::2], ("sft", "rl"), strict=True):
-        tool, none = percent(stage), percent(f"{stage}-no-tool")
+        tool, none = percent(f"{stage}-taught"), percent(f"{stage}-no-tool")
         means = [float(cell.split()[0]) for cell in row.split("|")[2:5]]
         assert means == pytest.approx([tool, none, tool - none])
 
