@@ -72,7 +72,6 @@ _SMALL_BASE: dict[str, Any] = {
     "plain_dialogue": True,
     "max_response_tokens": 80,
     "max_calls": 2,
-    "problems_per_step": 6,
     "updates_per_step": 1,
     "max_refills": 1,
 }
@@ -126,6 +125,7 @@ def scaled_down(recipe: dict[str, Any], size: str) -> dict[str, Any]:
     elif starts_from_base_model:
         settings.update(_SMALL_BASE)
         settings.setdefault("steps", 8)  # it has learnt these problems after 8 steps
+        settings.setdefault("problems_per_step", 6)
     if recipe["overlong_buffer"] == 0:  # the buffer's length is a budget; having none is a choice
         settings["overlong_buffer"] = 0
     return settings
