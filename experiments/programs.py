@@ -29,7 +29,8 @@ def read_programs(sources: list[str]) -> dict[str, str]:
 
 def as_script(program: str) -> str:
     """Return the function's body, with a print for its return. Its docstring is the question."""
-    _docstring, *steps, last = ast.parse(program).body[0].body
+    function: Any = ast.parse(program).body[0]
+    _docstring, *steps, last = function.body
     return "\n".join([*map(ast.unparse, steps), f"print({ast.unparse(last.value)})"])
 
 
