@@ -190,7 +190,7 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     # A model with no chat training has no end token, and finishes in words such as "</answer>".
     has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
     if has_finished and call is None:
-        # A python block that ends the reply is no call, but a program. A state needs no answer.
+        # A final python block answers a coding problem. An environment is graded on its state.
         has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
         return "answer" if has_answer or agent.toolbox.has_state else "no_answer"
     if _tokens_left(agent, episode) == 0:

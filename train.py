@@ -207,7 +207,7 @@ def make_updates(run: Run, cfg: Config) -> None:
 
     # The sampler's kernels round differently from the trainer's, so a ratio of the two is never
     # quite 1. The paper's recipe has the trainer compute p_old itself, before any weight moves.
-    if cfg.recompute_old_logprobs and run.is_first_update:  # False only if resumed mid-step
+    if cfg.recompute_old_logprobs and run.is_first_update:  # a resume may begin mid-step
         # The first minibatch needs no such pass: its p_old is the p that `backward` computes.
         for rows in map(without_idle, minibatches[1:]):
             scores = score_rows(run.models.policy, rows, cfg)  # shared among ranks; no gradient
@@ -258,7 +258,7 @@ def backward(
                 sampler_logprobs=micro.column("sampler_logprobs"),
                 max_weight=cfg.max_importance_weight,
                 ref_logprobs=reference_logprobs(models, micro, cfg),  # None without --kl-coef
-                kl_coef=cfg.kl_in_loss,  # --kl-coef, unless PPO puts the KL in the reward
+                kl_coef=cfg.kl_in_loss,  # --kl-coef, or 0 where the KL is in the reward
             )
 
         models.policy.backward(loss)  # adds to the gradient so far; see policy/fsdp.py

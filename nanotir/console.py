@@ -75,8 +75,8 @@ def report_examples(
     if cfg.tool and "tool" not in roles:
         print("warning: none of them has a call that we know, so SFT will not teach the tool.")
 
-    replies = [example["mask"][example["mask"].index(1) :] for example in examples]
-    too_long = sum(len(reply) > cfg.max_response_tokens for reply in replies)
+    reply_lengths = [len(example["mask"]) - example["mask"].index(1) for example in examples]
+    too_long = sum(length > cfg.max_response_tokens for length in reply_lengths)
     if too_long > len(examples) / 10:
         print(
             f"warning: {too_long} of them are longer than an episode may be, so a model that "
