@@ -65,13 +65,13 @@ def token_logprobs(
 #     r = p / p_old
 #
 # p_old is a constant, so ∇r = r * ∇log p. Until the weights move, r is 1, and both losses have the
-# same gradient. Then r weights each token by how much more often the new weights would sample it.
+# same gradient. Once they move, a token that is now twice as likely has r = 2, and counts twice.
 #
-# Why a clip? -A * r falls without end as a good token's r grows, so a few lucky episodes could
-# drag the policy far away. The clip stops the gradient once a token has moved far enough:
+# Why a clip? Each token is used in one update, but the step's earlier updates have already moved
+# its r. So that a step cannot drift far, a token that has moved far enough gets no gradient:
 #
-#     A > 0   the token is pushed up,   until r is above 1 + clip_high = 1.28
-#     A < 0   the token is pushed down, until r is below 1 - clip_low  = 0.8
+#     A > 0   the token is pushed up,   unless r is already above 1 + clip_high = 1.28
+#     A < 0   the token is pushed down, unless r is already below 1 - clip_low  = 0.8
 #
 # In a step's first update r is 1, up to rounding, so the clip acts only from the second update on.
 # It is one-sided: a good token whose r has fallen is still pushed up. And it only removes a

@@ -136,8 +136,8 @@ def _next_request(agent: Agent, episode: Episode, index: int, sampling: Sampling
     """Describe what the sampler should continue, and where it should stop."""
     # Each request gets a seed of its own, or all the episodes of a group would be the same.
     seed = random.Random(f"{sampling.seed} {index} {len(episode.tokens)}").getrandbits(63)
-    # A fenced call ends mid-reply, so the sampler must also stop at a fence. The opening
-    # ```python matches that too. No call is complete then, so the next request simply continues.
+    # The sampler stops at any fence, since a closing one ends a call. So it stops at the opening
+    # ```python too, but `_find_call` finds no whole call there, and `run_episode` asks it to go on.
     may_call = _looks_for_calls(agent, episode)
     stop_strings = agent.chat.stop_strings(episode.reply, may_call=may_call)
     return Request(

@@ -105,7 +105,7 @@ def train_rl(
 
             # 2. Sample G episodes of each problem, running the model's code, and grade them.
             if cfg.group_accuracy or cfg.max_age or cfg.environment:  # options, off by default
-                groups = run.pool.take(step)  # it filters groups, carries them over, or keeps state
+                groups = run.pool.take(step)  # `sample_groups` with those options; skip it for now
             else:
                 groups = sample_groups(agent, problems, step, cfg)
             agent.sampler.sleep()  # its GPU memory goes to the trainer
@@ -135,8 +135,8 @@ def sample_groups(agent: Agent, problems: list[Problem], step: int, cfg: Config)
     drawn = draw_problems(problems, problems_before, cfg.problems_per_step, cfg.seed)
     asked = [problem for problem in drawn for _ in range(cfg.group_size)]  # one for each episode
 
-    # With 8 ranks, `share` calls this with slice(rank, None, 8), and all-gathers the results. So a
-    # hard problem, whose episodes are all long, is spread over all ranks.
+    # `share` runs this on each rank, and gives every rank all the results. Rank 3 of 8 gets the
+    # slice [3::8], so the long episodes of a hard problem are spread over all ranks.
     def sample_my_part(part: slice) -> list[tuple[Episode, Verdict]]:
         with Grader(asked[part], agent.sandbox, cfg) as grader:  # it calls reward.py's `grade`
             rollout(
@@ -199,14 +199,14 @@ def make_row(episode: Episode, cfg: Config) -> Row:
 def make_updates(run: Run, cfg: Config) -> None:
     """Make one update from each minibatch that the step has left."""
     minibatches = run.minibatches_left()
-    # A row whose advantage is 0 has no gradient, unless the loss has another term, such as a KL.
-    # To find out, this tries `backward` (below) on such rows, with random log-probs in place of the
-    # model, which stays untouched. `without_idle` skips rows with no gradient; they count in N.
+    # To save time, `without_idle` skips rows that have no gradient; they still count in N. An
+    # advantage of 0 is no proof of that, since the loss may have another term, such as a KL. So
+    # this tries `backward` on such rows, with made-up log-probs and no model, and marks the idle.
     for rows in minibatches:
         mark_idle_rows(backward, run.models, rows, cfg)
 
-    # The sampler's kernels round differently from the trainer's, so a ratio of the two is never
-    # quite 1. The paper's recipe has the trainer compute p_old itself, before any weight moves.
+    # r = p / p_old should be 1 until a weight moves (see grpo_tcr.py). The sampler's p_old misses
+    # that, since its kernels round differently. So the paper's recipe has the trainer compute it.
     if cfg.recompute_old_logprobs and run.is_first_update:  # a resume may begin mid-step
         # The first minibatch needs no such pass: its p_old is the p that `backward` computes.
         for rows in map(without_idle, minibatches[1:]):

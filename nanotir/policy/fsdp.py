@@ -50,12 +50,12 @@ def backward(loss: Tensor) -> None:
 
     Each rank's loss is already divided by N, the tokens of the whole minibatch, so the right
     gradient is the sum over the ranks. FSDP takes their mean, so we multiply by R. For two ranks
-    with 30 and 10 tokens, whose gradients sum to g1 and g2:
+    with 30 and 10 tokens, where g1 and g2 are each rank's sum of its tokens' gradients:
 
         mean of 2 * g1 / 40 and 2 * g2 / 40  =  (g1 + g2) / 40,  just as on one rank
 
     Had each rank divided by its own count, a token of the second would weigh three times as much.
-    All ranks must join each all-gather, so one with no micro-batch left runs a dummy, which adds 0.
+    All ranks must join each all-gather, so `micro_batches` gives one with no work an empty mask.
     """
     (loss * RANKS).backward()
 

@@ -88,8 +88,8 @@ class VllmSampler:
 
         self._wake("weights")  # memory for them, with nothing in it yet
         (never_loaded,) = self._llm.apply_model(load)  # one result for each worker; we have one
-        # A weight that is left out would be garbage, with no error. vLLM keeps q, k and v in one
-        # tensor, and calls it loaded once any part has come. So we check what we sent, too.
+        # A missing weight would be garbage, with no error. `never_loaded` can miss one: vLLM fuses
+        # q, k and v, and calls them loaded once any has come. `never_sent` catches that.
         absent = never_sent or never_loaded
         if absent:
             raise ValueError(f"{len(absent)} tensors did not arrive, such as {min(absent)}")
@@ -153,8 +153,8 @@ class VllmSampler:
                 so_far.logprobs.append(logprobs[token].logprob)
                 if request.is_finished(so_far.tokens, self._tokenizer):
                     del self._requests[request_id], self._so_far[request_id]
-                    self._engine.abort_request([output.request_id])  # it knows no stop strings
-                    finished.append(replace(so_far))  # making a `Completion` checks it for NaN
+                    self._engine.abort_request([output.request_id])  # vLLM has not seen the stop
+                    finished.append(replace(so_far))  # copying runs `Completion`'s check for NaN
                     break
             if output.finished and request_id in self._requests:
                 raise RuntimeError(f"vLLM ended a request with {new.finish_reason!r}.")
