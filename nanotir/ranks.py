@@ -116,7 +116,8 @@ def share(count: int, work: Callable[[slice], list[_Value]]) -> list[_Value]:
         _stop_at_once = True
         if not _stop_signal:
             results = work(slice(RANK, count, RANKS))
-        _stop_at_once = False  # here too, so that a signal cannot land in `finally`
+        if _stop_signal:  # `work` may have swallowed the stop, and given a wrong verdict
+            results = None
     except KeyboardInterrupt:
         results = None
     except Exception:
@@ -176,17 +177,25 @@ def stoppable(farewell: str) -> Iterator[None]:
     """Make a stop wait for `share` or `stop_if_asked`. A second Ctrl-C does not wait."""
 
     def ask_to_stop(number: int, _frame: Any) -> None:
-        global _stop_signal, _stop_at_once
-        _stop_signal = number
+        global _stop_signal
+        _stop_signal = _stop_signal or number
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-        if number == signal.SIGHUP:
-            _discard_unread_output()
-        if _stop_at_once:
-            _stop_at_once = False
+        _discard_unread_output()  # on any signal, since a second can cut SIGHUP's handler short
+        is_cleaning_up = isinstance(sys.exception(), KeyboardInterrupt)
+        if _stop_at_once and not is_cleaning_up:
             raise KeyboardInterrupt
 
+    def keep_asking(thread_id: int) -> None:
+        """Repeat the stop, since a finalizer or a bare `except:` swallows a KeyboardInterrupt."""
+        while not is_over.wait(0.1):
+            if _stop_signal and _stop_at_once:
+                signal.pthread_kill(thread_id, signal.SIGTERM)
+
     global _stop_signal
+    is_over = threading.Event()
+    asker = threading.Thread(target=keep_asking, args=[threading.get_ident()], daemon=True)
+    asker.start()
     previous = {}
     if threading.current_thread() is threading.main_thread():  # no other can take signals
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -199,6 +208,8 @@ def stoppable(farewell: str) -> Iterator[None]:
         print(farewell, flush=True)
         raise Stopped(max(gather(_stop_signal)) or signal.SIGINT) from None
     finally:
+        is_over.set()
+        asker.join()  # with the old handlers back, a late SIGTERM would kill the process
         _stop_signal = 0
         for number, handler in previous.items():
             signal.signal(number, handler)
@@ -209,8 +220,9 @@ def _discard_unread_output() -> None:
     streams = select.poll()
     for descriptor in (1, 2):
         streams.register(descriptor, select.POLLHUP | select.POLLERR)
-    for descriptor, _event in streams.poll(0):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    for descriptor, event in streams.poll(0):
+        if event != select.POLLNVAL:  # macOS cannot poll some terminals
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 @contextlib.contextmanager

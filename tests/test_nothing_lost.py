@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 
 from nanotir import ranks
 from nanotir.data import Problem
+from nanotir.errors import Stopped
 from nanotir.policy import Policy
 from nanotir.recipes import Config, get_recipe
 from nanotir.rl.grading import judge_all
@@ -65,6 +67,15 @@ def unbroken(flags, tmp_path_factory):
     Job("train.py", *flags, cwd=folder).finish()
     assert any(step["grad_norm"] for step in read_jsonl(folder / "run" / "metrics.jsonl")[2:])
     return folder / "run"
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Round as `unbroken` does, whose Job has one thread."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture
@@ -159,6 +170,58 @@ def test_a_terminal_that_is_really_gone(flags, trouble, tmp_path):
             screen.read(4096)
     assert process.wait(60) == 128 + signal.SIGHUP
     assert read_progress(tmp_path / "run")["step"] == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_stop_that_a_finalizer_swallows_comes_again(number):
+    class Litter:
+        def __del__(self):
+            signal.raise_signal(number)
+
+    def work(_part):
+        Litter()
+        time.sleep(20)
+        pytest.fail("the work went on")
+
+    with pytest.raises(Stopped) as stop, ranks.stoppable("stopped"):
+        ranks.share(1, work)
+    assert stop.value.exit_status == 128 + number
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_after_any_stop_output_that_nobody_reads_is_no_error(number, capfd):
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)  # `capfd` restores it
+    os.close(writer)
+    with ranks.stoppable("stopped"):
+        signal.raise_signal(number)
+        assert os.write(1, b"Saving") == 6
+
+
+def test_a_stop_leaves_clean_up_to_finish():
+    cleaned = []
+
+    def work(_part):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            time.sleep(0.5)
+            cleaned.append(True)
+
+    with pytest.raises(Stopped), ranks.stoppable("stopped"):
+        ranks.share(1, work)
+    assert cleaned
+
+
+def test_a_reward_that_swallows_the_stop_is_not_trained_on(run, flags, unbroken, trouble, tmp_path):
+    trouble.write_text("exec('try: signal.raise_signal(signal.SIGTERM)\\nexcept: pass') or False")
+    with pytest.raises(SystemExit, match="143"):
+        run("train.py", *flags)
+    trouble.unlink()
+    run("train.py", *flags)
+    assert_same_model(tmp_path / "run", unbroken)
 
 
 def test_under_nohup_the_run_goes_on():
