@@ -3,7 +3,8 @@
     python experiments/svamp.py NAME --train svamp_python_sdp.json --test test.jsonl
 
     recipe    SFT on ReFT's programs, the filter, and RL
-    no-tool   the same with no tool, after SFT on a teacher's solutions
+    untrained the recipe's model against the student as it comes, reasoning with no tool
+    no-tool   the recipe with no tool, after SFT on a teacher's solutions
     tool      both of those with one teacher, and how far the first is ahead
     sft       a teacher's real against its stitched trajectories, with three seeds
     clip      --clip-high 0.2 against 0.315, with three seeds
@@ -33,6 +34,7 @@ from programs import read_programs, run_programs
 
 from nanotir.data import load_problems
 from nanotir.files import write_json_lines
+from nanotir.reward import is_correct
 from nanotir.rl.compare import (
     Scores,
     accuracy_by_problem,
@@ -221,6 +223,37 @@ def recipe(study: Study, tool: bool) -> None:
     print_table(["SFT", "RL", "RL - SFT"], rows)
 
 
+def trained_against_untrained(study: Study) -> None:
+    """Print greedy scores. An untrained student seldom boxes, so its last number counts too."""
+    folder = study.folder("untrained-dev" if study.args.dev else "untrained-test")
+    if not (folder / "eval.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)  # cut short
+        flags = ["--model", study.args.student, "--problems", study.held_out(), *EPISODE]
+        flags += ["--no-tool", "--eval-temperature", 0, "--max-response-tokens", 512]
+        study.run("evaluate.py", *flags, *study.flags, out=folder)
+    boxed, lenient = folder / "episodes" / "eval.jsonl", folder / "last-number.jsonl"
+    episodes = read_rows(boxed)
+    for episode in episodes:
+        episode["correct"] |= ends_on_answer(episode["response"], episode["answer"])
+    write_json_lines(lenient, episodes)
+
+    baseline = accuracy_by_problem([lenient])
+    rows = {
+        "untrained, boxed": [percent_with_interval(accuracy_by_problem([boxed])), ""],
+        "untrained, last number": [percent_with_interval(baseline), ""],
+    }
+    models = train_student(study, study.trajectories(), tool=True)
+    for stage, model in zip(("SFT", "RL"), models, strict=True):
+        right = study.right(model, temperature=0)
+        rows[stage] = [percent_with_interval(one) for one in (right, difference(right, baseline))]
+    print_table(["greedy", "gain on the last number"], rows)
+
+
+def ends_on_answer(reply: str, answer: str) -> bool:
+    numbers = re.findall(r"-?\d+(?:,\d{3})*(?:\.\d+)?", reply)
+    return bool(numbers) and is_correct(rf"\boxed{{{numbers[-1]}}}", answer)
+
+
 def tool_against_none(study: Study) -> None:
     students = [train_student(study, study.taught(tool), tool) for tool in (True, False)]
     stages = zip(*students, strict=True)
@@ -309,7 +342,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("experiment", choices=["recipe", "no-tool", "tool", "sft", "clip"])
+    names = ["recipe", "untrained", "no-tool", "tool", "sft", "clip"]
+    parser.add_argument("experiment", choices=names)
     parser.add_argument("--train", nargs="+", required=True, help="ReFT's file, or any problems")
     parser.add_argument("--test", required=True, help="the file of SVAMP")
     parser.add_argument("--test-rows", type=int, default=700, help="how many of its 1,000 to score")
@@ -338,6 +372,8 @@ def main() -> None:
         real_against_stitched(study)
     elif args.experiment == "clip":
         clip(study)
+    elif args.experiment == "untrained":
+        trained_against_untrained(study)
     elif args.experiment == "tool":
         tool_against_none(study)
     else:

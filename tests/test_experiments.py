@@ -175,6 +175,20 @@ def test_the_student_with_the_tool_is_set_against_the_one_without(svamp, tmp_pat
         assert means == pytest.approx([tool, none, tool - none])
 
 
+def test_the_untrained_student_is_also_scored_by_its_last_number(svamp, tmp_path):
+    svamp("untrained")
+    folder = tmp_path / "out/tiny/untrained-test"
+    assert (settings(folder)["tool"], settings(folder)["eval_temperature"]) == (False, 0)
+
+    episodes = read_jsonl(folder / "episodes/eval.jsonl")
+    for episode in episodes:
+        episode |= {"correct": False, "response": f"{episode['answer']} is not it, but 7.25 is."}
+    episodes[0] |= {"answer": "1234.5", "response": "It is 3 more, so $1,234.50."}
+    write_jsonl(folder / "episodes/eval.jsonl", episodes)
+    boxed, lenient = (float(row.split("|")[2].split()[0]) for row in svamp("untrained")[:2])
+    assert (boxed, lenient) == (0, pytest.approx(100 / len(episodes), abs=0.05))
+
+
 def test_real_and_stitched_trajectories_solve_the_same_problems(svamp, tmp_path):
     assert svamp("sft")[-1].startswith("| real - stitched |")
     for name in ("real", "stitched"):
