@@ -67,8 +67,9 @@ def token_logprobs(
 # p_old is a constant, so ∇r = r * ∇log p. Until the weights move, r is 1, and both losses have the
 # same gradient. Once they move, a token that is now twice as likely has r = 2, and counts twice.
 #
-# Why a clip? Each token is used in one update, but the step's earlier updates have already moved
-# its r. So that a step cannot drift far, a token that has moved far enough gets no gradient:
+# Why a clip? -A * r keeps falling as a good token's r grows, so a few lucky episodes could drag the
+# policy far. A token is used in only one update, but the step's earlier updates have already moved
+# its r. If they have moved it far enough, it gets no gradient:
 #
 #     A > 0   the token is pushed up,   unless r is already above 1 + clip_high = 1.28
 #     A < 0   the token is pushed down, unless r is already below 1 - clip_low  = 0.8

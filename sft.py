@@ -28,7 +28,7 @@ from nanotir.flags import run_command
 from nanotir.model_checks import check_model
 from nanotir.packing import Row, micro_batches
 from nanotir.policy import Policy
-from nanotir.ranks import sum_over_ranks
+from nanotir.ranks import gather
 from nanotir.readers.overlap import is_among
 from nanotir.recipes import Config
 from nanotir.reward import grade
@@ -76,7 +76,7 @@ def _backward(policy: Policy, minibatch: list[Row], cfg: Config) -> float:
         loss = -logprobs.sum() / total_tokens
         policy.backward(loss)  # the gradients of the pieces add up
         total_loss += loss.item()
-    return sum_over_ranks(total_loss)
+    return sum(gather(total_loss))  # over all ranks
 
 
 def _shuffled_minibatches(examples: list[Row], cfg: Config) -> list[list[Row]]:

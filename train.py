@@ -199,14 +199,14 @@ def make_row(episode: Episode, cfg: Config) -> Row:
 def make_updates(run: Run, cfg: Config) -> None:
     """Make one update from each minibatch that the step has left."""
     minibatches = run.minibatches_left()
-    # To save time, `without_idle` skips rows that have no gradient; they still count in N. An
-    # advantage of 0 is no proof of that, since the loss may have another term, such as a KL. So
-    # this tries `backward` on such rows, with made-up log-probs and no model, and marks the idle.
+    # A row that gives no gradient is idle, and `without_idle` skips it to save time. An advantage
+    # of 0 does not prove a row idle, since the loss may have another term, such as a KL. So this
+    # finds out: it runs `backward` on those rows, with made-up log-probs in place of the model.
     for rows in minibatches:
         mark_idle_rows(backward, run.models, rows, cfg)
 
-    # r = p / p_old should be 1 until a weight moves (see grpo_tcr.py). The sampler's p_old misses
-    # that, since its kernels round differently. So the paper's recipe has the trainer compute it.
+    # r = p / p_old should be 1 until a weight moves (see grpo_tcr.py). But the sampler's kernels
+    # round differently from the trainer's, so the paper's recipe has the trainer compute p_old.
     if cfg.recompute_old_logprobs and run.is_first_update:  # a resume may begin mid-step
         # The first minibatch needs no such pass: its p_old is the p that `backward` computes.
         for rows in map(without_idle, minibatches[1:]):

@@ -99,10 +99,6 @@ def gather(value: _Value) -> list[_Value]:
     return values
 
 
-def sum_over_ranks(value: float) -> float:
-    return sum(gather(value))
-
-
 def share(count: int, work: Callable[[slice], list[_Value]]) -> list[_Value]:
     """Do `work` on every R-th of `count` items, and return the results of all R ranks, in order.
 
@@ -116,8 +112,6 @@ def share(count: int, work: Callable[[slice], list[_Value]]) -> list[_Value]:
         _stop_at_once = True
         if not _stop_signal:
             results = work(slice(RANK, count, RANKS))
-        if _stop_signal:  # `work` may have swallowed the stop, and given a wrong verdict
-            results = None
     except KeyboardInterrupt:
         results = None
     except Exception:
@@ -129,7 +123,8 @@ def share(count: int, work: Callable[[slice], list[_Value]]) -> list[_Value]:
     _work_seconds += time.perf_counter() - started
 
     all_results: list[Any] = [None] * count
-    for rank, part in enumerate(gather(results)):
+    # After a stop no result counts: a reward function may have caught it, and made up a score.
+    for rank, part in enumerate(gather(None if _stop_signal else results)):
         if part is None:
             raise KeyboardInterrupt
         if isinstance(part, TrainingError):

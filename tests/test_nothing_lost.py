@@ -307,7 +307,7 @@ def test_sft_never_writes_over_a_checkpoint_of_rl(tiny_model, unbroken):
 @pytest.mark.parametrize(
     "more_flags, name, message",
     [
-        ("--kl-coef 0.1", "sft", "sft is gone, and it is the reference"),
+        ("--kl-coef 0.1", "sft", "sft is gone, and it is the model that RL began with"),
         ("--filter-k 4", "filtered.jsonl", "filtered.jsonl is gone"),
         ("--save-every 1", "checkpoint", "has reached RL step 2"),
     ],

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from nanotir.packing import Row, micro_batches
-from nanotir.ranks import sum_over_ranks
+from nanotir.ranks import gather
 from nanotir.recipes import Config
 from nanotir.rl.models import Models, score_rows
 
@@ -82,7 +82,7 @@ def update_critic(models: Models, rows: list[Row], step: int, cfg: Config) -> fl
     models.critic.step(cfg.critic_lr, cfg.max_grad_norm)
     if step <= cfg.critic_warmup:  # a new critic's advantages are noise, so the policy waits
         models.policy.model.zero_grad()
-    return sum_over_ranks(total_loss)
+    return sum(gather(total_loss))  # over all ranks
 
 
 def token_rewards(rewards: Tensor, mask: Tensor) -> Tensor:

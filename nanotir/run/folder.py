@@ -223,9 +223,6 @@ class RunLog:
         if RANK == 0:
             write_json_object(self.folder / "eval.json", scores)
 
-    def read_episodes(self, name: str) -> list[dict[str, Any]]:
-        return read_json_lines(self.folder / "episodes" / f"{name}.jsonl")
-
     def write_episodes(self, name: str, records: Iterable[dict[str, Any]]) -> None:
         """Save records, as `episode_record` makes them, under `name`."""
         if RANK == 0:

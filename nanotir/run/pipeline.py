@@ -15,7 +15,7 @@ from nanotir.chat import Chat
 from nanotir.console import printable, results_table
 from nanotir.data import Problem, Trajectory, load_problems
 from nanotir.errors import FORESEEN, InputError, checking_input
-from nanotir.files import write_json_lines
+from nanotir.files import read_json_lines, write_json_lines
 from nanotir.flags import given_settings
 from nanotir.model_checks import check_model
 from nanotir.packing import Row
@@ -129,12 +129,12 @@ class Pipeline:
                 return self._model_of(stage)
         return self.cfg.model
 
-    def _dry_run(self) -> None:
-        dry_run(self.cfg, self._chat, self._problems, all_rows(self.eval_sets), self.sft_examples)
-
     def _start(self) -> None:
-        """Load the sampler and the policy, and create the run folder or take it up again."""
+        """Load the sampler and the policy, and begin or resume the run. A dry run only plans."""
         cfg, log = self.cfg, self.log
+        if cfg.dry_run:
+            dry_run(cfg, self._chat, self._problems, all_rows(self.eval_sets), self.sft_examples)
+            return
         self.agent = load_agent(cfg, self._chat, all_rows(self.eval_sets))
         self.agent.sampler.sleep()
         if not log.saved:  # a refusal here leaves no folder behind
@@ -154,7 +154,7 @@ class Pipeline:
     def _show_results(self) -> None:
         if self.eval_sets:
             print(f"\nScores on {', '.join(self.eval_sets)}:\n{results_table(self.scores)}")
-            _show_solved(self.log.read_episodes("eval-rl"))
+            _show_solved(read_json_lines(self.log.folder / "episodes" / "eval-rl.jsonl"))
         print(f"\nThe trained model is in {self.log.folder / 'model'}")
         print(f"Curves and episodes: {write_report([self.log.folder])}")
 
@@ -170,10 +170,8 @@ def _check_progress(log: RunLog, cfg: Config) -> bool:
         return False
 
     needed = {}
-    if cfg.kl_coef and cfg.trajectories:
-        needed["sft"] = "the reference model of --kl-coef"
-    if cfg.lora_rank and cfg.trajectories:
-        needed["sft"] = "the model that the adapter of --lora-rank adds to"
+    if cfg.trajectories and (cfg.kl_coef or cfg.lora_rank):
+        needed["sft"] = "the model that RL began with, which --kl-coef and --lora-rank go on using"
     if cfg.filter_k:
         needed["filtered.jsonl"] = "the list of problems that RL is working through"
     for name, role in needed.items():
@@ -192,10 +190,7 @@ def open_pipeline(
     with _open_log(cfg, cfg.recipe, "train", argv) as (log, cfg):
         with checking_input():  # all that can be wrong with the input shows here, before any work
             pipeline = Pipeline(cfg, log, make_examples)
-            if cfg.dry_run:
-                pipeline._dry_run()
-            else:
-                pipeline._start()
+            pipeline._start()
         if cfg.dry_run:
             yield pipeline
             return
