@@ -115,6 +115,7 @@ def share(count: int, work: Callable[[slice], list[_Value]]) -> list[_Value]:
     except KeyboardInterrupt:
         results = None
     except Exception:
+        _stop_at_once = False  # a stop from here on would skip the `gather` below
         if RANKS == 1:
             raise
         results = TrainingError(f"rank {RANK} failed. {traceback.format_exc()}")
@@ -163,7 +164,8 @@ def is_raised_on_all_ranks(error_type: type[BaseException]) -> bool:
 
 def stop_if_asked() -> None:
     """Raise KeyboardInterrupt on every rank, if any has had a signal to stop."""
-    if any(gather(_stop_signal)):
+    signals = [_stop_signal] if _stop_at_once else gather(_stop_signal)  # `share` tells the others
+    if any(signals):
         raise KeyboardInterrupt
 
 
@@ -177,7 +179,7 @@ def stoppable(farewell: str) -> Iterator[None]:
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         _discard_unread_output()  # on any signal, since a second can cut SIGHUP's handler short
-        is_cleaning_up = isinstance(sys.exception(), KeyboardInterrupt)
+        is_cleaning_up = type(sys.exception()) is KeyboardInterrupt  # not an earlier run's Stopped
         if _stop_at_once and not is_cleaning_up:
             raise KeyboardInterrupt
 

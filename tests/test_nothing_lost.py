@@ -1,5 +1,6 @@
 """Runs that end badly, and run folders that are damaged. No progress may be lost or overwritten."""
 
+import contextlib
 import json
 import os
 import pty
@@ -198,6 +199,31 @@ def test_after_any_stop_output_that_nobody_reads_is_no_error(number, capfd):
     with ranks.stoppable("stopped"):
         signal.raise_signal(number)
         assert os.write(1, b"Saving") == 6
+
+
+def test_a_stop_ends_the_grading_although_the_reward_catches_it(tmp_path, sandbox):
+    (tmp_path / "greedy.py").write_text(
+        "import signal\n"
+        "def score(problem, episode):\n"
+        "    episode.reply = 'graded'\n"
+        "    try: signal.raise_signal(signal.SIGTERM)\n"
+        "    except: return 0\n"
+    )
+    cfg = Config(reward_function=f"{tmp_path}/greedy.py:score")
+    asked = [(Problem("?", "1"), Episode()) for _ in range(3)]
+    with pytest.raises(Stopped), ranks.stoppable("stopped"):
+        ranks.share(3, lambda _: judge_all(asked, sandbox, cfg))
+    assert [episode.reply for _, episode in asked] == ["graded", "", ""]
+
+
+def test_a_result_from_after_a_stop_does_not_count():
+    def work(_part):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+        return ["made up"]
+
+    with pytest.raises(Stopped), ranks.stoppable("stopped"):
+        ranks.share(1, work)
 
 
 def test_a_stop_leaves_clean_up_to_finish():

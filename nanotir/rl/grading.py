@@ -20,7 +20,7 @@ from nanotir.chat import PYTHON
 from nanotir.data import Problem
 from nanotir.environment import Environment
 from nanotir.errors import TrainingError
-from nanotir.ranks import own_cores
+from nanotir.ranks import own_cores, stop_if_asked
 from nanotir.recipes import Config
 from nanotir.reward import grade, outcome_reward
 from nanotir.rollout import Episode
@@ -139,6 +139,7 @@ def _judge_in_turn(
     too_slow = Verdict(cfg.wrong_reward, f"it took over --reward-timeout {cfg.reward_timeout:g}")
     verdicts: list[Verdict] = []
     for problem, episode, reward_function in asked:
+        stop_if_asked()  # the last call may have caught the KeyboardInterrupt
         if verdicts == [too_slow] * FIRST_TIMEOUTS:  # an outage, and the rest would take hours
             return [too_slow] * len(asked)
         try:
@@ -168,8 +169,8 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
     # The function may use SIGALRM itself, as math-verify does. SIGURG is harmless if it is late.
     previous = signal.signal(signal.SIGURG, interrupt)
-    threading.Thread(target=watch, args=[threading.get_ident()], daemon=True).start()
     try:
+        threading.Thread(target=watch, args=[threading.get_ident()], daemon=True).start()
         yield
     finally:
         is_over.set()

@@ -77,7 +77,8 @@ class RunLog:
         if self.saved.get("format_version", 0) > migration.FORMAT_VERSION:
             raise ValueError(f"a newer nanotir wrote {self.folder}. Upgrade, or pass a new --out.")
         is_resumed = self._script and self.saved.get("script") == self._script
-        if not is_resumed and _is_in_use(self.folder):
+        is_in_use = any(entry.suffix != ".partial" for entry in self.folder.glob("*"))
+        if is_in_use and not is_resumed:  # a .partial is only what a kill has left
             raise FileExistsError(
                 f"{self.folder} is in use, and a run is never overwritten. Pass a new --out."
             )
@@ -278,11 +279,6 @@ class RunLog:
 
 def all_rows(rows_by_source: dict[str, list[Any]]) -> list[Any]:
     return [row for rows in rows_by_source.values() for row in rows]
-
-
-def _is_in_use(folder: Path) -> bool:
-    """Say whether anything is at `folder`, besides the half-written files that a kill leaves."""
-    return any(entry.suffix != ".partial" for entry in folder.glob("*"))
 
 
 def _start_trackers(cfg: Config, folder: Path, run_id: str) -> list[Any]:
