@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -280,6 +281,17 @@ class Job:
         while not condition():
             assert self.ranks[0].is_alive() and time.monotonic() < deadline, self.output()
             time.sleep(0.001)
+
+    def freeze_when(self, condition):
+        """Leave rank 0 suspended at a moment that may be too brief to act on."""
+        rank = psutil.Process(self.ranks[0].pid)
+        while True:
+            self.wait_until(condition)
+            rank.suspend()
+            self.wait_until(lambda: rank.status() == psutil.STATUS_STOPPED)
+            if condition():
+                return
+            rank.resume()
 
     def finish(self, status=0):
         for rank in self.ranks:

@@ -238,6 +238,7 @@ def slow(seconds):
 
 
 def fail():
+    gather(None)  # or rank 1 could be gone while rank 0 is still connecting
     if RANK == 1:
         raise ValueError("only this rank is broken")
     gather(None)

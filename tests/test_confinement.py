@@ -161,10 +161,10 @@ def test_a_disk_flood(box):
     assert "No space left" in result.stderr
 
 
-@pytest.mark.parametrize("ending", ["time.sleep(0.1)", "while True: pass"])
-def test_a_detached_grandchild_ends_with_the_call(box, ending):
+@pytest.mark.parametrize("ending, timeout", [("time.sleep(1)", 20), ("while True: pass", 1.5)])
+def test_a_detached_grandchild_ends_with_the_call(box, ending, timeout):
     mark = uuid.uuid4().hex
-    future = box.submit(detached_sleeper(mark) + "time.sleep(0.5)\n" + ending, timeout=1.5)
+    future = box.submit(detached_sleeper(mark) + "time.sleep(0.5)\n" + ending, timeout=timeout)
     eventually(lambda: running(mark))
     assert future.result().timed_out == ("while" in ending) and not running(mark)
 

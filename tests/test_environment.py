@@ -33,8 +33,8 @@ class Account:
     def reset(self, Start=100, fault="", **others):
         if fault == "reset" or Path("outage").exists():
             raise OSError("no server")
-        if fault == "slow":
-            time.sleep(0.3)
+        while fault == "slow":
+            time.sleep(0.01)
         self.fault = fault
         self.db = sqlite3.connect(":memory:")  # only the thread that made it may use it
         self.db.execute(f"CREATE TABLE t AS SELECT {Start} AS n")

@@ -80,8 +80,11 @@ def test_five_kills_change_nothing(flags, unbroken, tmp_path):
     ]
     for index, moment in enumerate(moments):
         job, in_a_save = Job("train.py", *flags, cwd=tmp_path), index == 3
-        job.wait_until(moment)
-        time.sleep(0 if in_a_save else rng.uniform(0, 0.15))
+        if in_a_save:
+            job.freeze_when(moment)
+        else:
+            job.wait_until(moment)
+            time.sleep(rng.uniform(0, 0.15))
         job.ranks[0].kill()
         job.finish(status=-signal.SIGKILL)
         assert any(run.glob("checkpoint/*.partial")) or not in_a_save
