@@ -67,9 +67,9 @@ def token_logprobs(
 # p_old is a constant, so ∇r = r * ∇log p. Until the weights move, r is 1, and both losses have the
 # same gradient. Once they move, a token that is now twice as likely has r = 2, and counts twice.
 #
-# Why a clip? -A * r keeps falling as a good token's r grows, so a few lucky episodes could drag the
-# policy far. A token is used in only one update, but the step's earlier updates have already moved
-# its r. If they have moved it far enough, it gets no gradient:
+# Why a clip? -A * r falls without end as a good token's r grows, so a few lucky episodes could drag
+# the policy far. Each token is trained on once, but earlier updates, on other episodes, move the
+# weights and so its r. If r has already gone far in the direction of A, the token gets no gradient:
 #
 #     A > 0   the token is pushed up,   unless r is already above 1 + clip_high = 1.28
 #     A < 0   the token is pushed down, unless r is already below 1 - clip_low  = 0.8
@@ -128,8 +128,8 @@ def policy_loss(
     # Any number in `stats` is logged and plotted. Give a mean over this micro-batch's tokens.
     stats = {"clip_fraction": (losses != unclipped_losses).float().mean().item(), "kl": 0.0}
 
-    # Where the trainer has computed p_old itself, the tokens were drawn from a slightly different
-    # distribution: the sampler's. w corrects for that. Where p_old is the sampler's own, w is 1.
+    # The sampler drew the tokens. If the trainer recomputed p_old, that differs a little from
+    # p_sampler, and the weight w corrects for it. If p_old came from the sampler, w is 1.
     if sampler_logprobs is not None:
         importance = (old_logprobs - sampler_logprobs[mask]).exp()  # w = p_old / p_sampler
         losses = losses * importance.clamp(max=max_weight)

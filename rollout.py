@@ -38,7 +38,7 @@ Stop = Literal[
     "answer",  # the model finished, with a \boxed{} answer or a program
     "no_answer",  # it finished with neither
     "done",  # with --environment: its tools say that the task is over
-    "calls",  # it made one call more than it may
+    "calls",  # it wrote a call after using up max_calls; that call is not run
     "length",  # it ran out of tokens
     "unknown_token",  # it sampled an id past the vocabulary (output layers are often padded)
 ]
@@ -91,7 +91,7 @@ class Episode:
     calls: list[ToolCall] = field(default_factory=list)
     reply: str = ""  # the text of the model's current turn; the last turn is what gets graded
     stop: Stop | None = None  # None while the episode goes on
-    observation: str = ""  # with --environment: what that has appended to the question
+    observation: str = ""  # with --environment: the text that the environment adds to the question
 
     @property
     def response_length(self) -> int:
@@ -136,8 +136,8 @@ def _next_request(agent: Agent, episode: Episode, index: int, sampling: Sampling
     """Describe what the sampler should continue, and where it should stop."""
     # Each request gets a seed of its own, or all the episodes of a group would be the same.
     seed = random.Random(f"{sampling.seed} {index} {len(episode.tokens)}").getrandbits(63)
-    # The sampler stops at any fence, since a closing one ends a call. So it stops at the opening
-    # ```python too, but `_find_call` finds no whole call there, and `run_episode` asks it to go on.
+    # The sampler stops at every ```, in case that closes a call. If it only opened one,
+    # `_find_call` returns None, and `run_episode` asks the sampler to continue.
     may_call = _looks_for_calls(agent, episode)
     stop_strings = agent.chat.stop_strings(episode.reply, may_call=may_call)
     return Request(

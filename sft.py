@@ -76,7 +76,7 @@ def _backward(policy: Policy, minibatch: list[Row], cfg: Config) -> float:
         loss = -logprobs.sum() / total_tokens
         policy.backward(loss)  # the gradients of the pieces add up
         total_loss += loss.item()
-    return sum(gather(total_loss))  # over all ranks
+    return sum(gather(total_loss))  # each rank has one part of the mean, and this adds them up
 
 
 def _shuffled_minibatches(examples: list[Row], cfg: Config) -> list[list[Row]]:

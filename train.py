@@ -135,8 +135,8 @@ def sample_groups(agent: Agent, problems: list[Problem], step: int, cfg: Config)
     drawn = draw_problems(problems, problems_before, cfg.problems_per_step, cfg.seed)
     asked = [problem for problem in drawn for _ in range(cfg.group_size)]  # one for each episode
 
-    # `share` runs this on each rank, and gives every rank all the results. Rank 3 of 8 gets the
-    # slice [3::8], so the long episodes of a hard problem are spread over all ranks.
+    # `share`, below, calls `sample_my_part` on each rank, then gives all ranks all the results.
+    # Rank 3 of 8 gets [3::8], so a hard problem's long episodes are spread over the ranks.
     def sample_my_part(part: slice) -> list[tuple[Episode, Verdict]]:
         with Grader(asked[part], agent.sandbox, cfg) as grader:  # it calls reward.py's `grade`
             rollout(
@@ -199,14 +199,14 @@ def make_row(episode: Episode, cfg: Config) -> Row:
 def make_updates(run: Run, cfg: Config) -> None:
     """Make one update from each minibatch that the step has left."""
     minibatches = run.minibatches_left()
-    # A row that gives no gradient is idle, and `without_idle` skips it to save time. An advantage
-    # of 0 does not prove a row idle, since the loss may have another term, such as a KL. So this
-    # finds out: it runs `backward` on those rows, with made-up log-probs in place of the model.
+    # To save time, `without_idle` skips idle rows: those that give no gradient. A row with
+    # advantage 0 may still give one, as through a KL term. So `mark_idle_rows` tests such rows by
+    # calling `backward` with made-up log-probs. The policy's own gradient is not touched.
     for rows in minibatches:
         mark_idle_rows(backward, run.models, rows, cfg)
 
-    # r = p / p_old should be 1 until a weight moves (see grpo_tcr.py). But the sampler's kernels
-    # round differently from the trainer's, so the paper's recipe has the trainer compute p_old.
+    # Until a weight moves, r = p / p_old should be 1. With the sampler's p_old it is not quite 1,
+    # as the sampler rounds differently. So the paper's recipe recomputes p_old in the trainer.
     if cfg.recompute_old_logprobs and run.is_first_update:  # a resume may begin mid-step
         # The first minibatch needs no such pass: its p_old is the p that `backward` computes.
         for rows in map(without_idle, minibatches[1:]):
