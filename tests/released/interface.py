@@ -2,7 +2,7 @@
 
     python tests/released/interface.py CHECKOUT
 
-CHECKOUT is a clone at 9684dcb.
+CHECKOUT is a clone at a7ad0ee.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import importlib
 import inspect
 import json
 import operator
+import re
 import sys
 import typing
 from pathlib import Path
@@ -18,15 +19,15 @@ SNAPSHOT = Path(__file__).resolve().with_name("interface.json")
 
 # The names in the user docs, by module. A class stands for its constructor and any fields.
 DOCUMENTED = {
-    "train": "train",
-    "recipes": "get_recipe",
-    "rollout": "Agent rollout Episode ToolCall",
+    "train": "train backward make_row",
+    "rl.models": "Models",
+    "recipes": "get_recipe Config.prompting",
+    "rollout": "Agent rollout Episode Episode.turns ToolCall",
     "chat": "Chat Chat.prompt Chat.decode Chat.pieces",
     "sampler": "TransformersSampler TransformersSampler.load_weights",
     "sandbox": "Sandbox Sandbox.run Sandbox.submit Result run_python protections",
     "reward": "grade is_correct outcome_reward episode_reward",
-    "graders.answers": "is_readable",
-    "graders.programs": "passes_tests",
+    "graders": "is_readable passes_tests",
     "grpo_tcr": "group_advantages policy_loss",
     "data": "Problem load_problems load_trajectories",
     "tools": "load_tools Toolbox.submit",
@@ -41,6 +42,9 @@ EXAMPLES = {
     "columns": ["question=Task answer=Result"],
     "group_accuracy": ["0.1 0.9"],
     "tools": ["shop.py:price"],
+    "environment": ["orders.py:Orders"],
+    "question_templates": ["math={question}"],
+    "tool_text": ["Runs. Code."],
     "adam_betas": ["0.5 0.6"],
     "card_gb": ["16 --dry-run"],
     "trackers": ["tensorboard wandb"],
@@ -100,13 +104,19 @@ def example_flags(field):
 
 def snapshot(root):
     sys.path.insert(0, str(root))
-    from recipes import RECIPES, Config, parse_config
+    from nanotir.flags import parse_config
+    from nanotir.recipes import RECIPES, Config
 
+    pages = [root / "README.md", *root.glob("docs/*.md"), *root.glob("docs/*.ipynb")]
+    shown = set(re.findall(r"\w+", " ".join(page.read_text() for page in pages)))
     modules = {}
     for module_name, names in DOCUMENTED.items():
-        module = importlib.import_module(module_name)
+        module = importlib.import_module(f"nanotir.{module_name}")
         assert module.__file__.startswith(str(root))
         modules[module_name] = {name: describe(module, name, root) for name in names.split()}
+        for described in modules[module_name].values():  # a keyword that no doc shows is not pinned
+            keywords = described.get("keyword_only", [])
+            keywords[:] = [text for text in keywords if text.partition("=")[0] in shown]
 
     settings = {}
     for field in dataclasses.fields(Config):
