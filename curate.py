@@ -18,21 +18,22 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from nanotir import migration
 from nanotir.curation import teacher
 from nanotir.curation.collect import STOPPED, collect
 from nanotir.curation.inputs import distinct_problems
 from nanotir.curation.mix import mix_files
 from nanotir.curation.rank import rank
 from nanotir.curation.stitch import stitch_file
+from nanotir.curation.sweep import filter_problems, saved_settings
 from nanotir.errors import checking_input, exit_on_error
 from nanotir.files import locked_folder
-from nanotir.flags import given_settings, parse_config
-from nanotir.ranks import RANKS, joined, on_rank_zero, stoppable
-from nanotir.recipes import Config
-from nanotir.rl.sweep import filter_problems, saved_settings
-from nanotir.run.agent import load_agent, load_chat, with_prompt_for
+from nanotir.process_group import joined
+from nanotir.ranks import RANKS, on_rank_zero, stoppable
+from nanotir.recipes import Config, resolve_again
+from nanotir.rl.agent import load_agent, load_chat
 from nanotir.run.saved_model import config_for_model
+from nanotir.settings.flags import parse_config, parse_flags
+from nanotir.settings.resolve import resolve
 
 
 def _filter(args: argparse.Namespace, cfg: Config) -> None:
@@ -40,7 +41,7 @@ def _filter(args: argparse.Namespace, cfg: Config) -> None:
     if args.k < 2:
         raise ValueError("one sample is always or never right. Pass --k 2 or more.")
     problems, digest = distinct_problems(args.problems, args.limit, cfg)
-    cfg = with_prompt_for(problems, cfg, args.saved)
+    cfg = resolve_again(cfg, problems, args.resumed)
     agent = load_agent(cfg, load_chat(cfg), problems)
     with agent.sandbox, stoppable(STOPPED):
         filter_problems(agent, problems, digest, args.k, cfg, args.out)
@@ -105,6 +106,7 @@ def _add_sampling_flags(command: argparse.ArgumentParser, default_k: int) -> Non
 
 
 def _add_server_flags(command: argparse.ArgumentParser) -> None:
+    """Add the flags of `collect` for a teacher that runs on a server."""
     flags = command.add_argument_group("a teacher on a server, whose key is in OPENAI_API_KEY")
     flags.add_argument(
         "--base-url",
@@ -137,13 +139,13 @@ def _served_config(model: str, flags: list[str]) -> Config:
     """Parse the flags of train.py for a teacher on a server. A named recipe keeps its budgets."""
     if RANKS > 1:
         raise ValueError("--base-url needs only one process. Start curate.py with plain python.")
-    names_recipe = given_settings(flags) & {"recipe", "size"}
-    defaults = {} if names_recipe else teacher.DEFAULTS
-    # The calls are the server's own, and the overlong penalty is RL's. Neither may be in the way.
-    overrides = ["--call-format", "hermes", "--overlong-buffer", "0"]
-    if "environment" in given_settings(flags):
+    recipe, given = parse_flags(flags)
+    if "environment" in given:
         raise ValueError("--environment does not work with --base-url. Use a local teacher.")
-    return parse_config([*flags, *overrides, f"--model={model}"], defaults)
+    names_recipe = "recipe" in given or "size" in given
+    # The calls are the server's own, and the overlong penalty is RL's. Neither may be in the way.
+    given |= {"model": model, "call_format": "hermes", "overlong_buffer": 0}
+    return resolve(recipe, given, of_model={} if names_recipe else teacher.DEFAULTS)
 
 
 def _main() -> None:
@@ -164,8 +166,8 @@ def _main() -> None:
         on_rank_zero(lambda: stack.enter_context(locked_folder(lock, owner=args.out)))
         if args.out.exists():
             raise FileExistsError(f"{args.out} exists, and is never overwritten. Pass a new --out.")
-        args.saved = saved_settings(args.out)  # read once: a progress file can be large
-        args.run(args, migration.as_begun(args.saved, cfg, given_settings(other_flags)))
+        args.resumed = saved_settings(args.out)  # read once: a progress file can be large
+        args.run(args, cfg)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from typing import Any
 from nanotir.readers import show
 from nanotir.readers.files import RowHook, Source, convert_rows
 from nanotir.readers.messages import trajectory_from_row
-from nanotir.readers.overlap import is_among, repeat_marks, row_hash
+from nanotir.readers.overlap import Seen, is_held_out, is_repeat, mark_as_seen
 from nanotir.readers.problems import problem_from_row, task_from_row
 
 
@@ -31,11 +31,6 @@ class Problem:
     domain: str = "math"  # "math", "science" or "code"
     tests: Any = None  # what a code problem has in place of an answer
     row: dict[str, Any] | None = None  # with --environment: all its columns, for `reset`
-
-    @property
-    def identity(self) -> str:
-        """What tells it from other problems. An environment's may all have one question."""
-        return self.question if self.row is None else row_hash(self.row)
 
 
 @dataclass(frozen=True)
@@ -83,29 +78,31 @@ def load_trajectories(
 
 def choose_problems(
     problems: Sequence[Problem],
-    held_out: Collection[str] = (),  # the question keys of the evaluation problems
+    held_out: Collection[str] = (),  # the evaluation questions, without case or spacing
     is_too_long: Callable[[Problem], bool] | None = None,
 ) -> tuple[list[Problem], Counter[str]]:
     """Return the problems to train on, and how many were dropped for each reason."""
     kept = []
-    seen: set[tuple[str, ...]] = set()
+    seen: Seen = set()
     dropped: Counter[str] = Counter()
     for problem in problems:
-        marks = repeat_marks(problem.identity, problem.answer)
-        if marks & seen:  # the same text, or the same question retyped with the same answer
+        if is_repeat(problem, seen):
             dropped["repeated"] += 1
-        elif any(is_among(text, held_out) for text in {problem.question, problem.identity}):
+        elif is_held_out(problem, held_out):
             dropped["in an evaluation set"] += 1  # or evaluation would be a test of memory
         elif is_too_long is not None and is_too_long(problem):
             dropped["over --max-prompt-tokens"] += 1
         else:
             kept.append(problem)
-            seen |= marks
+            mark_as_seen(problem, seen)
     return kept, dropped
 
 
 def draw_problems(problems: list[Problem], start: int, count: int, seed: int) -> list[Problem]:
-    """Return `count` problems from position `start` of RL's stream: one shuffle after another."""
+    """Return the next `count` problems for RL, after the first `start`.
+
+    RL goes through all the problems in a random order, then through all in a new order, and so on.
+    """
     epoch, offset = divmod(start, len(problems))
     stream: list[Problem] = []
     while len(stream) < offset + count:

@@ -14,17 +14,17 @@ Each is averaged over the problems.
 """
 
 import argparse
-from dataclasses import replace
 
 from nanotir.console import printable, results_table
 from nanotir.data import Problem
 from nanotir.errors import checking_input, exit_on_error
-from nanotir.ranks import gather, joined
-from nanotir.recipes import Config
+from nanotir.process_group import joined
+from nanotir.ranks import gather
+from nanotir.recipes import Config, resolve_again
+from nanotir.rl.agent import load_agent, load_chat
 from nanotir.rl.evaluation import evaluate
 from nanotir.rollout import rollout
-from nanotir.run.agent import load_agent, load_chat, with_prompt_for
-from nanotir.run.folder import RunLog, all_rows
+from nanotir.run.folder import RunFolder, all_rows
 from nanotir.run.held_out import unseen_sets
 from nanotir.run.saved_model import config_for_model, trained_questions
 
@@ -53,11 +53,12 @@ def _main() -> None:
 
 
 def _make_config(args: argparse.Namespace, other_flags: list[str]) -> Config:
+    """Turn this command's own flags, and those of train.py, into one `Config`."""
     aliases = {"eval_k": args.k, "eval_limit": args.limit, "out": args.out}
     given = {name: value for name, value in aliases.items() if value is not None}
     if args.problems:
         given["eval_problems"] = tuple(args.problems)
-    cfg = replace(config_for_model(args.model, other_flags), **given)
+    cfg = config_for_model(args.model, other_flags, **given)
     if args.ask is not None and not args.ask.strip():
         raise ValueError('--ask needs a question, as in: --ask "What is 12 * 34?"')
     if args.ask and (given or cfg.dry_run):
@@ -71,6 +72,7 @@ def _make_config(args: argparse.Namespace, other_flags: list[str]) -> Config:
 
 
 def _ask(question: str, cfg: Config) -> None:
+    """Sample one episode for the question, and print it."""
     with checking_input():
         agent = load_agent(cfg, load_chat(cfg), [Problem(question, "")])
     with agent.sandbox:
@@ -88,30 +90,32 @@ def _ask(question: str, cfg: Config) -> None:
 
 
 def _run(cfg: Config) -> None:
+    """Score the model on each set, save the scores and the episodes, and print a table."""
     with checking_input():
-        log = RunLog(cfg.out, "eval")
-    with log:
+        folder = RunFolder(cfg.out, "eval")
+    with folder:
         with checking_input():
-            sets = log.load("eval_problems", cfg)
+            sets = folder.load("eval_problems", cfg)
             if not sets or cfg.dry_run:
                 raise ValueError("there is nothing to evaluate. Pass --problems and no --dry-run.")
             # A model's accuracy on its own training problems may be asked for, but is named so.
             trained_on = {f"{name} (trained on)": problems for name, problems in sets.items()}
-            sets = unseen_sets(sets, cfg.model, trained_questions(cfg.model)) or trained_on
-            cfg = with_prompt_for(all_rows(sets), cfg, log.saved)
-            log.check(cfg)
+            unseen = unseen_sets(sets, cfg.model, trained_questions(cfg.model))
+            sets = unseen or trained_on
+            cfg = resolve_again(cfg, all_rows(sets))
+            folder.check(cfg)
             agent = load_agent(cfg, load_chat(cfg), all_rows(sets))
-            log.start(cfg, agent.sandbox.protections())
+            folder.start(cfg, agent.sandbox.protections())
         with agent.sandbox:
             scores, records = evaluate(agent, sets, cfg, "evaluate")
-        log.write_episodes("eval", records)
-        log.write_eval(scores)
+        folder.write_episodes("eval", records)
+        folder.write_eval(scores)
 
     table = dict(scores["sets"])
     if len(sets) > 1:
         table["all"] = scores
     print(results_table(table))
-    print(f"Saved in {log.folder}")
+    print(f"Saved in {folder.path}")
     gather(None)  # closing vLLM takes the process group down, so wait for rank 0's writing
     agent.sampler.close()
 

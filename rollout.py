@@ -20,10 +20,10 @@ differently, and the model would then be trained on tokens that it did not sampl
 """
 
 import random
-import re
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Literal
 
 from tqdm import tqdm
@@ -63,8 +63,8 @@ class Sampling:
     """How the tokens of a rollout are drawn."""
 
     seed: int | str
-    temperature: float
-    top_p: float
+    temperature: float = 1.0
+    top_p: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -99,20 +99,29 @@ class Episode:
 
     def turns(self) -> list[range]:
         """Return the positions of each turn's tokens. Turn n ends in `calls[n]`, if that ran."""
-        runs_of_ones = re.finditer(b"\x01+", bytes(self.mask))  # the mask as text, to search it
-        return [range(run.start(), run.end()) for run in runs_of_ones]
+        turns = []
+        start = 0
+        for by_model, stretch in groupby(self.mask):  # each stretch of equal values
+            end = start + len(list(stretch))
+            if by_model:
+                turns.append(range(start, end))
+            start = end
+        return turns
 
 
 def run_episode(
     agent: Agent, episode: Episode, index: int, sampling: Sampling
 ) -> Generator[Request | Call, Any, None]:
-    """Grow one episode to its end: generate, run the call, append its output, and repeat.
+    """Grow one episode to its end. Each round looks at the episode, and does what it needs next.
+
+    If the model's turn holds a whole call, the call runs. Otherwise the model generates more.
+    So a paused episode can enter this loop at any point, just as a new one does.
 
     This is a generator. At each `yield` it hands `Rollout` a job and waits, while the other
     episodes go on. `Rollout` then sends back the job's result, which is the value of the `yield`.
     """
     while True:
-        call = _find_call(agent, episode)  # None at first, since nothing is written yet
+        call = _find_call(agent, episode)  # a new episode has none yet
         episode.stop = _stop_reason(agent, episode, call)
         if episode.stop is not None:
             return
@@ -228,6 +237,7 @@ def _append_output(agent: Agent, episode: Episode, call: Call, result: Result) -
 
 
 def _append_masked(episode: Episode, tokens: list[int]) -> None:
+    """Append tokens that the model did not write, with mask 0."""
     episode.tokens += tokens
     episode.mask += [0] * len(tokens)
     episode.logprobs += [0.0] * len(tokens)
@@ -260,28 +270,39 @@ def rollout(
     temperature: float = 1.0,
     top_p: float = 1.0,
     progress: str | None = None,  # the title of a progress bar
-    first_index: int = 0,  # each episode has an index, which goes into its seed
-    stride: int = 1,  # from one index to the next
+    indices: Sequence[int] = (),  # each episode's index goes into its seed; by default 0, 1, 2, ...
     on_end: Callable[[int, Episode], None] | None = None,  # on_end(place in `questions`, episode)
     toolboxes: Sequence[Toolbox] = (),  # with --environment: one for each episode
 ) -> list[Episode]:
     """Sample one episode for each question, and return them in that order."""
     episodes = [new_episode(agent.chat, question) for question in questions]
-    loop = Rollout(agent, Sampling(seed, temperature, top_p))
-    places = {}  # of the episodes that have not ended, by their index
+    driver = Rollout(agent, Sampling(seed, temperature, top_p))
+    unfinished = {}  # from each episode's index to its place in `episodes`
     for place, episode in enumerate(episodes):
-        index = first_index + place * stride
-        places[index] = place
-        loop.add(index, episode, toolboxes[place] if toolboxes else None)
+        index = indices[place] if indices else place
+        unfinished[index] = place
+        driver.add(index, episode, toolboxes[place] if toolboxes else None)
+
     with tqdm(desc=progress, total=len(episodes), leave=False, disable=progress is None) as bar:
-        while places:
-            loop.step()
-            for index in places.keys() - loop.running.keys():  # those that have just ended
-                place = places.pop(index)
+        while unfinished:
+            driver.step()
+            just_ended = unfinished.keys() - driver.running.keys()
+            for index in just_ended:
+                place = unfinished.pop(index)
                 bar.update()
                 if on_end:
                     on_end(place, episodes[place])
     return episodes
+
+
+@dataclass
+class _Running:
+    """An episode that has not ended yet."""
+
+    episode: Episode
+    loop: Generator[Request | Call, Any, None]  # its `run_episode`, which is waiting at a `yield`
+    toolbox: Toolbox
+    call: Future[Result] | None = None  # its call, while one is running
 
 
 class Rollout:
@@ -290,18 +311,14 @@ class Rollout:
     def __init__(self, agent: Agent, sampling: Sampling) -> None:
         self._agent = agent
         self._sampling = sampling
-        # These are keyed by the episode's index.
-        self.running: dict[int, Episode] = {}
-        self._loops: dict[int, Generator[Request | Call, Any, None]] = {}
-        self._toolboxes: dict[int, Toolbox] = {}
-        self._calls: dict[int, Future[Result]] = {}  # the calls that are running
+        self.running: dict[int, _Running] = {}  # by the episode's index
 
     def add(self, index: int, episode: Episode, toolbox: Toolbox | None = None) -> None:
         """Start a new episode, or take up a paused one. It grows in place."""
-        self.running[index] = episode
         agent = replace(self._agent, toolbox=toolbox) if toolbox else self._agent
-        self._toolboxes[index] = agent.toolbox
-        self._loops[index] = run_episode(agent, episode, index, self._sampling)
+        loop = run_episode(agent, episode, index, self._sampling)
+        call = self.running[index].call if index in self.running else None  # from before a pause
+        self.running[index] = _Running(episode, loop, agent.toolbox, call)
         self._resume(index, None)  # sending None starts a generator
 
     def step(self) -> None:
@@ -315,35 +332,33 @@ class Rollout:
             if agent.deterministic:
                 return
         else:  # every episode is waiting for its call
-            until = ALL_COMPLETED if agent.deterministic else FIRST_COMPLETED
-            wait(self._calls.values(), return_when=until)
+            calls = [running.call for running in self.running.values() if running.call]
+            wait(calls, return_when=ALL_COMPLETED if agent.deterministic else FIRST_COMPLETED)
 
-        for index, future in list(self._calls.items()):
-            if future.done():
-                del self._calls[index]
-                self._resume(index, future.result())
+        for index, running in list(self.running.items()):
+            if running.call and running.call.done():
+                result = running.call.result()
+                running.call = None
+                self._resume(index, result)
 
     def pause(self) -> None:
-        """Stop generating, so that --max-age can finish slow episodes in a later step."""
+        """For --max-age: stop generating. In a later step, `add` takes each episode up again."""
         for completion in self._agent.sampler.pause():
             if completion.tokens:
-                _append_completion(self._agent, self.running[completion.id], completion)
-        self.running = {}
-        self._loops = {}
+                _append_completion(self._agent, self.running[completion.id].episode, completion)
 
     def _resume(self, index: int, result: Completion | Result | None) -> None:
         """Send a result into an episode's `run_episode`, and start the job that it yields next."""
+        running = self.running[index]
         try:
-            job = self._loops[index].send(result)
+            job = running.loop.send(result)
         except StopIteration:  # `run_episode` has returned
             del self.running[index]
-            del self._loops[index]
-            del self._toolboxes[index]
             return
         if isinstance(job, Request):
             self._agent.sampler.add(job)
-        elif index not in self._calls:  # after a pause, the call is running already
-            self._calls[index] = _start_call(self._agent.sandbox, self._toolboxes[index], job)
+        elif running.call is None:  # after a pause, the call is running already
+            running.call = _start_call(self._agent.sandbox, running.toolbox, job)
 
 
 def _start_call(sandbox: Sandbox, toolbox: Toolbox, call: Call) -> Future[Result]:

@@ -27,7 +27,6 @@ nanotir/isolation/ holds the server's plumbing, and what confines a process on e
 """
 
 import ast
-import atexit
 import contextlib
 import marshal
 import math
@@ -39,11 +38,11 @@ import sys
 import time
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, Self
 
 from nanotir.isolation import script
-from nanotir.isolation.client import Servers, nameless_file
+from nanotir.isolation.client import Servers, nameless_file, shared_servers
 from nanotir.isolation.linux import MAX_PROCESSES
 from nanotir.isolation.server import Worker, exit_after, serve
 
@@ -59,41 +58,59 @@ class Result:
     timed_out: bool  # it was killed for taking too long
 
 
+@dataclass(frozen=True)
+class Limits:
+    """What one call may use."""
+
+    timeout: float = 10.0  # seconds until the program is killed
+    max_output: int = 4096  # bytes kept of stdout, and of stderr; the middle is cut out
+    memory_mb: int = 2048  # past this, the program gets a MemoryError
+
+    def __post_init__(self) -> None:
+        if not (0 < self.timeout < math.inf and self.max_output >= 0 and self.memory_mb > 0):
+            raise ValueError("timeout, max_output and memory_mb are limits. Pass numbers above 0.")
+
+
 def run_python(
     code: str,
     *,
     stdin: str = "",  # what `input()` reads
-    timeout: float = 10.0,  # seconds until the program is killed
     echo: bool = True,  # print the value of a last bare expression, as a notebook does
-    max_output: int = 4096,  # bytes kept of stdout, and of stderr; the middle is cut out
-    memory_mb: int = 2048,  # past this, the program gets a MemoryError
+    timeout: float = Limits.timeout,
+    max_output: int = Limits.max_output,
+    memory_mb: int = Limits.memory_mb,
 ) -> Result:
-    """Run `code` in a new process, and wait for its result."""
-    _shared_servers.require_confinement()
-    return _run(_shared_servers, code, stdin, timeout, echo, max_output, memory_mb)
+    """Run `code` in a new process, and wait for its result. Training uses `Sandbox`, below."""
+    servers = shared_servers(__file__, _run_probe)
+    servers.require_confinement()
+    return _run(servers, code, stdin, echo, Limits(timeout, max_output, memory_mb))
 
 
 def protections() -> dict[str, bool]:
     """Say which of files, network, signals, processes, disk and memory are guarded here."""
-    return _shared_servers.protections()
+    return shared_servers(__file__, _run_probe).protections()
 
 
 class Sandbox:
     """Runs up to `workers` programs at once. The rest wait, which does not count as their time.
 
-    `timeout` and `defaults` are arguments of `run_python`. A call's `options` override them.
+    `timeout` and `limits` are fields of `Limits`. A call may pass other values for itself.
     """
 
-    def __init__(self, workers: int | None = None, timeout: float = 10.0, **defaults: Any) -> None:
+    def __init__(
+        self, workers: int | None = None, timeout: float = Limits.timeout, **limits: Any
+    ) -> None:
+        self._limits = Limits(timeout, **limits)
         self._threads = ThreadPoolExecutor(workers or os.cpu_count())
-        self._servers = Servers(__file__, _run)  # its probe of the guards calls `_run` too
+        self._servers = Servers(__file__, _run_probe)
         self._servers.require_confinement()
-        self._defaults = (run_python.__kwdefaults__ or {}) | {"timeout": timeout} | defaults
 
-    def submit(self, code: str, **options: Any) -> Future[Result]:
+    def submit(
+        self, code: str, *, stdin: str = "", echo: bool = True, **limits: Any
+    ) -> Future[Result]:
         """Start a call and return at once, so that the model can go on with other episodes."""
-        options = self._defaults | options
-        return self._threads.submit(_run, self._servers, code, **options)
+        call_limits = replace(self._limits, **limits)
+        return self._threads.submit(_run, self._servers, code, stdin, echo, call_limits)
 
     def run(self, code: str, **options: Any) -> Result:
         """Start a call and wait for its result."""
@@ -115,19 +132,9 @@ class Sandbox:
 # In the trainer.
 
 
-def _run(
-    servers: Servers,
-    code: str,
-    stdin: str,
-    timeout: float,
-    echo: bool,
-    max_output: int,
-    memory_mb: int,
-) -> Result:
+def _run(servers: Servers, code: str, stdin: str, echo: bool, limits: Limits) -> Result:
     """Hand a call to a worker, wait until its process is gone, and read what it printed."""
-    if not (0 < timeout < math.inf and max_output >= 0 and memory_mb > 0):
-        raise ValueError("timeout, max_output and memory_mb are limits. Pass numbers above 0.")
-    job = marshal.dumps([str(code), bool(echo), int(memory_mb)])
+    job = marshal.dumps([str(code), bool(echo), int(limits.memory_mb)])
     for _attempt in range(2):  # if the worker itself has died, a new one tries once more
         # Output goes to files and not to pipes, so it never blocks, and it outlives a kill.
         with (
@@ -138,16 +145,23 @@ def _run(
         ):
             files = [job_file, stdin_file, stdout_file, stderr_file]
             server = servers.for_code(code)  # one that has imported the libraries that it names
-            reply = server.ask(timeout, files)  # a worker runs `_supervise`, and sends its result
+            reply = server.ask(limits.timeout, files)  # what a worker's `_supervise` returns
             if reply is None:
                 continue
             status, timed_out = reply
-            stdout = _truncated(stdout_file, max_output)
-            stderr = _truncated(stderr_file, max_output)
+            stdout = _truncated(stdout_file, limits.max_output)
+            stderr = _truncated(stderr_file, limits.max_output)
             if max(_size(stdout_file), _size(stderr_file)) >= _MAX_FILE_BYTES:
                 stderr += f"The code printed more than {_MAX_FILE_BYTES // _MB} MB\n"
-            return _result(stdout, stderr, status, timed_out, timeout)
+            return _result(stdout, stderr, status, timed_out, limits.timeout)
     return Result("", "The sandbox died while it ran this code\n", ok=False, timed_out=False)
+
+
+def _run_probe(servers: Servers, code: str, memory_mb: int) -> str:
+    """Run our own test of the isolation like any other call, and return what it printed."""
+    limits = Limits(timeout=60, memory_mb=memory_mb)
+    result = _run(servers, code, stdin="", echo=False, limits=limits)
+    return result.stdout + result.stderr
 
 
 def _truncated(file: IO[bytes], limit: int) -> str:
@@ -281,17 +295,5 @@ def _short_traceback(error: BaseException, code: str) -> str:
     return script.without_host_paths(text)
 
 
-def _new_shared_servers() -> None:
-    """Make the servers of `run_python`. They start no process until they are used."""
-    global _shared_servers
-    _shared_servers = Servers(__file__, _run)
-
-
-_shared_servers: Servers
-
 if __name__ == "__main__":  # `Servers` has started this file as a server
     serve(_supervise, *sys.argv[1:])
-else:
-    _new_shared_servers()
-    os.register_at_fork(after_in_child=_new_shared_servers)  # a fork must not share our sockets
-    atexit.register(lambda: _shared_servers.close())

@@ -15,8 +15,7 @@ import math
 import random
 import sys
 from collections import Counter
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
@@ -24,46 +23,43 @@ from tqdm import tqdm
 from nanotir.chat import Chat
 from nanotir.console import report_examples
 from nanotir.data import Trajectory
-from nanotir.flags import run_command
 from nanotir.model_checks import check_model
 from nanotir.packing import Row, micro_batches
 from nanotir.policy import Policy
-from nanotir.ranks import gather
+from nanotir.ranks import sum_over_ranks
 from nanotir.readers.overlap import is_among
 from nanotir.recipes import Config
 from nanotir.reward import grade
-from nanotir.run.checkpoint import Checkpoint
-from nanotir.run.folder import Track
-from nanotir.run.pipeline import sft_alone
+from nanotir.run.sft_progress import SftProgress
+from nanotir.run.sft_setup import open_sft_run
+from nanotir.run.trackers import Track
+from nanotir.settings.flags import run_command
 
 
 def sft(
-    policy: Policy, examples: list[Row], cfg: Config, folder: Path, track: Track | None = None
+    policy: Policy,
+    examples: list[Row],  # from `make_examples`, below
+    cfg: Config,
+    folder: Path,  # where the checkpoints go
+    track: Track | None = None,  # for --trackers: sends each loss to TensorBoard or W&B
 ) -> None:
-    """Fine-tune `policy` on what `make_examples` made. Checkpoints go into the run's `folder`."""
+    """Fine-tune `policy` on the examples. SFT samples nothing, so here a step is one update."""
     minibatches = _shuffled_minibatches(examples, cfg)
-    steps = len(minibatches)  # SFT samples nothing, so here a step is simply one update
+    steps = len(minibatches)
     policy.reset_optimizer(betas=(0.9, 0.95))
 
-    with Checkpoint(folder, "sft", policy) as checkpoint:  # its step is 0, unless we are resuming
-        losses = checkpoint.notes.setdefault("losses", [])
-        bar = tqdm(range(checkpoint.step, steps), desc="sft", leave=False)
-        for step in bar:
-            losses.append(_backward(policy, minibatches[step], cfg))
+    # `progress` loads the checkpoint if there is one, and saves one if the run is stopped.
+    with SftProgress(policy, steps, cfg, folder, track) as progress:
+        for step in range(progress.steps_done, steps):
+            loss = _backward(policy, minibatches[step], cfg)
             policy.step(lr=cfg.sft_lr * _schedule(step, steps), max_grad_norm=cfg.max_grad_norm)
-
-            bar.set_postfix(loss=losses[-1])
-            if track:  # for --trackers
-                track("sft", step + 1, {"loss": losses[-1]})
-            checkpoint.step = step + 1
-            if cfg.save_every and checkpoint.step % cfg.save_every == 0 and checkpoint.step < steps:
-                checkpoint.save()
+            progress.end_step(loss)  # shows the loss; saves, when that is due
 
     policy.reset_optimizer()  # RL must not inherit this stage's momentum
     seen = sum(len(minibatch) for minibatch in minibatches)
     print(
         f"SFT: {steps} updates on {seen} trajectories (--sft-max-steps {cfg.sft_max_steps}); "
-        f"loss {losses[0]:.2f} -> {losses[-1]:.2f}"
+        f"loss {progress.losses[0]:.2f} -> {progress.losses[-1]:.2f}"
     )
 
 
@@ -76,10 +72,11 @@ def _backward(policy: Policy, minibatch: list[Row], cfg: Config) -> float:
         loss = -logprobs.sum() / total_tokens
         policy.backward(loss)  # the gradients of the pieces add up
         total_loss += loss.item()
-    return sum(gather(total_loss))  # each rank has one part of the mean, and this adds them up
+    return sum_over_ranks(total_loss)  # each rank has computed one part of the mean
 
 
 def _shuffled_minibatches(examples: list[Row], cfg: Config) -> list[list[Row]]:
+    """Return the minibatch of every step. Each epoch has the examples in a new order."""
     rng = random.Random(cfg.seed)
     minibatches = []
     for _ in range(cfg.sft_epochs):
@@ -100,10 +97,12 @@ def _schedule(step: int, steps: int) -> float:
 def make_examples(
     trajectories: list[Trajectory],
     chat: Chat,
-    held_out: Collection[str],  # the question keys of the evaluation problems
+    held_out: Collection[str],  # the evaluation questions, without case or spacing
     cfg: Config,
 ) -> list[Row]:
     """Turn the trajectories that are worth imitating into tokens and masks."""
+    if not trajectories:  # this run has no SFT stage
+        return []
     context_length = check_model(cfg.model)
     max_tokens = min(cfg.sft_max_tokens, context_length)
     examples = []
@@ -115,15 +114,9 @@ def make_examples(
         except ValueError as error:  # no episode could look like this one
             dropped[str(error)] += 1
             continue
-        last = trajectory.messages[-1]
-        questions = [turn["content"] for turn in trajectory.messages if turn["role"] == "user"]
-        gold = None if cfg.environment else trajectory.answer  # an environment needs no answer
-        if not any(mask) or (last["role"] != "assistant" and not cfg.environment):
-            dropped["no final reply"] += 1
-        elif gold is not None and not grade(last["content"], gold):
-            dropped["the boxed answer is wrong or missing"] += 1
-        elif any(is_among(question, held_out) for question in questions):
-            dropped["in an evaluation set"] += 1
+        reason = _why_not_imitated(trajectory, mask, held_out, cfg)
+        if reason is not None:
+            dropped[reason] += 1
         elif len(tokens) > max_tokens:
             dropped[f"over {max_tokens} tokens, see --sft-max-tokens"] += 1
         else:
@@ -132,5 +125,35 @@ def make_examples(
     return examples
 
 
+def _why_not_imitated(
+    trajectory: Trajectory, mask: list[int], held_out: Collection[str], cfg: Config
+) -> str | None:
+    """Say why SFT should leave a trajectory out, or return None if it is fit to learn from."""
+    if not any(mask):
+        return "no final reply"
+    for message in trajectory.messages:
+        if message["role"] == "user" and is_among(message["content"], held_out):
+            return "in an evaluation set"
+    if cfg.environment:  # its task may end with a call, and needs no boxed answer
+        return None
+
+    last = trajectory.messages[-1]
+    if last["role"] != "assistant":
+        return "no final reply"
+    if trajectory.answer is not None and not grade(last["content"], trajectory.answer):
+        return "the boxed answer is wrong or missing"
+    return None
+
+
+def sft_alone(cfg: Config, argv: Sequence[str]) -> None:
+    """Run only this stage, as the command `sft.py` does. The model goes into the folder's sft/."""
+    with open_sft_run(cfg, argv) as run:
+        examples = make_examples(run.trajectories, run.chat, run.held_out_keys, run.cfg)
+        if run.has_work():  # it has none if it is finished already, or is a dry run
+            with run.started():
+                sft(run.policy, examples, run.cfg, run.folder.path, run.folder.track)
+                run.save_model("sft")
+
+
 if __name__ == "__main__":
-    run_command(partial(sft_alone, make_examples, sft), sys.argv)
+    run_command(sft_alone, sys.argv)

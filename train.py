@@ -22,6 +22,7 @@ TIR stands for tool-integrated reasoning. These words recur in every file:
                 token, and `policy.step` is one update)
     minibatch   the groups of one update. A step has a few
     update      one optimizer step
+    row         what an update needs of one episode: its tokens, mask, log-probs and advantages
     rank        one process of the run. Each GPU has one, and all run this same script
 
 Every rank holds all the data and all the episodes, and does its share of the computing.
@@ -34,26 +35,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import trange
 
 from nanotir.data import Problem, draw_problems
-from nanotir.flags import run_command
 from nanotir.grpo_tcr import group_advantages, policy_loss
 from nanotir.packing import Row, micro_batches
 from nanotir.policy import Policy
-from nanotir.ranks import share
 from nanotir.recipes import Config
 from nanotir.reward import episode_reward
-from nanotir.rl.grading import Grader, Group, Verdict, as_groups
+from nanotir.rl.grading import Group, Verdict
+from nanotir.rl.groups import sample_groups
 from nanotir.rl.metrics import UpdateStats
 from nanotir.rl.models import Models, score_rows
-from nanotir.rl.ppo import add_token_advantages, update_critic
-from nanotir.rl.shortcut import mark_idle_rows, without_idle
-from nanotir.rl.variants import reference_logprobs, sequence_loss
-from nanotir.rollout import Agent, Episode, rollout
-from nanotir.run.folder import RunLog
-from nanotir.run.pipeline import open_pipeline
-from nanotir.run.steps import Run
+from nanotir.rollout import Agent, Episode, Sampling
+from nanotir.run.folder import RunFolder
+from nanotir.run.progress import Progress, Updates
+from nanotir.run.setup import open_run
+from nanotir.settings.flags import run_command
 from nanotir.sft import make_examples, sft
+from nanotir.variants.losses import reference_logprobs, sequence_loss
+from nanotir.variants.ppo import add_token_advantages, update_critic
 
 
 def train(cfg: Config, argv: Sequence[str] = ()) -> dict[str, Any]:
@@ -62,27 +63,28 @@ def train(cfg: Config, argv: Sequence[str] = ()) -> dict[str, Any]:
     If the folder `cfg.out` holds an unfinished run, that run resumes. `argv` is the command line,
     if there is one, so that the run can print how to resume it.
     """
-    # This reads and checks the data, tokenizes it with `make_examples`, and loads the model.
-    with open_pipeline(cfg, make_examples, argv) as pipeline:
+    with open_run(cfg, argv) as run:  # reads and checks the data; nothing is written yet
+        cfg = run.cfg  # a resumed run keeps the settings that it began with
+        examples = make_examples(run.trajectories, run.chat, run.held_out_keys, cfg)
         if cfg.dry_run:
+            run.show_plan(examples)
             return {}
-        cfg = pipeline.cfg  # a resumed run keeps the settings that it began with
-        policy, agent, log = pipeline.policy, pipeline.agent, pipeline.log
 
-        pipeline.evaluate("base")
+        with run.started():  # loads the policy and the sampler
+            run.evaluate("base")
 
-        if pipeline.sft_examples:
-            if not pipeline.is_done("sft"):
-                sft(policy, pipeline.sft_examples, cfg, log.folder, log.track)
-                pipeline.save("sft")
-            pipeline.evaluate("sft")
+            if examples:
+                if not run.is_done("sft"):
+                    sft(run.policy, examples, cfg, run.folder.path, run.folder.track)
+                    run.save_model("sft")
+                run.evaluate("sft")
 
-        if not pipeline.is_done("rl"):
-            train_rl(policy, agent, pipeline.rl_problems(), pipeline.eval_sets, log, cfg)
-            pipeline.save("rl")
-        pipeline.evaluate("rl")
+            if not run.is_done("rl"):
+                train_rl(run.policy, run.agent, run.rl_problems(), run.eval_sets, run.folder, cfg)
+                run.save_model("rl")
+            run.evaluate("rl")
 
-        return pipeline.scores
+        return run.scores
 
 
 def train_rl(
@@ -90,86 +92,61 @@ def train_rl(
     agent: Agent,  # holds the sampler, and the sandbox that runs the model's code
     problems: list[Problem],
     eval_sets: dict[str, list[Problem]],  # held-out problems, for evaluation only
-    log: RunLog,  # the run folder
+    folder: RunFolder,  # where the metrics and the checkpoints go
     cfg: Config,
 ) -> None:
     """Improve `policy` by RL. Each step works on P problems, with G episodes of each."""
-    # `run` logs metrics, evaluates, saves checkpoints and resumes from them.
-    with Run(policy, agent, problems, eval_sets, log, cfg, reward_terms) as run:
-        if run.minibatches_left():  # the run was stopped between two updates: finish that step
-            make_updates(run, cfg)
+    P, G = cfg.problems_per_step, cfg.group_size
+    sampling = Sampling(seed=f"{cfg.seed} rl", temperature=cfg.temperature)
 
-        for step in run.steps():  # 1, 2, 3, ...
-            # 1. Sync. vLLM wakes up, and gets the newest weights from FSDP's shards.
+    # `progress` loads the checkpoint if there is one, and saves one if the run is stopped.
+    with Progress(policy, agent, problems, sampling, eval_sets, folder, cfg) as progress:
+        models = progress.models  # the policy, and in other recipes a reference model or a critic
+        if progress.updates is not None:  # the run was stopped between two updates of a step
+            make_updates(models, progress.updates, cfg)
+            progress.end_step()
+
+        for step in trange(progress.steps_done + 1, cfg.steps + 1, desc="rl", leave=False):
+            # 1. Sync. The sampler wakes up, and gets the newest weights from the trainer.
             agent.sampler.load_weights(policy.weights())
 
             # 2. Sample G episodes of each problem, running the model's code, and grade them.
-            if cfg.group_accuracy or cfg.max_age or cfg.environment:  # options, off by default
-                groups = run.pool.take(step)  # `sample_groups` with those options; skip it for now
+            if cfg.group_accuracy or cfg.max_age:  # ZeroTIR drops some groups, or carries them over
+                groups, dropped = progress.pool.take(step)
             else:
-                groups = sample_groups(agent, problems, step, cfg)
+                problems_before = (step - 1) * P
+                drawn = draw_problems(problems, problems_before, P, cfg.seed)
+                groups = sample_groups(agent, drawn, G, sampling, cfg, problems_before)
+                dropped = []
             agent.sampler.sleep()  # its GPU memory goes to the trainer
-            run.record_rollout(groups)
 
             # 3. Reward: right or wrong, plus the tool bonus, plus the overlong penalty.
-            rewards = group_rewards(groups, step, cfg)  # (P, G)
+            for group in groups + dropped:  # a dropped group is only logged
+                for episode, verdict in zip(group.episodes, group.verdicts, strict=True):
+                    group.reward_terms.append(reward_terms(episode, verdict, cfg))
+            progress.record_rollout(groups, dropped)
+            rewards = reward_table(groups, step, cfg)  # (P, G)
 
             # 4. Advantage: how much better was each episode than its group?
             rows = [make_row(episode, cfg) for group in groups for episode in group.episodes]
-            if cfg.advantage == "grpo":
+            if cfg.has_token_advantages:  # ZeroTIR's Reinforce++ or PPO
+                add_token_advantages(models, rows, rewards, cfg)
+            else:
                 advantages = group_advantages(rewards)  # (P, G)
                 for row, advantage in zip(rows, advantages.flatten().tolist(), strict=True):
                     row["advantages"] = [advantage if by_model else 0.0 for by_model in row["mask"]]
-            else:  # PPO or Reinforce++, where each token has an advantage of its own
-                add_token_advantages(run.models, rows, rewards, cfg)
+            progress.record_episodes(groups, rows)
 
             # 5. Update: make the better episodes more likely. Sampling is slow, so one rollout
-            # feeds several updates. Each gets the next few whole groups, and uses them once.
-            run.queue_minibatches(groups, rows)
-            make_updates(run, cfg)
+            # feeds several updates. Each update has its own minibatch, and uses it once.
+            updates = progress.begin_updates(split_into_minibatches(rows, cfg))
+            make_updates(models, updates, cfg)
 
-
-def sample_groups(agent: Agent, problems: list[Problem], step: int, cfg: Config) -> list[Group]:
-    """Sample and grade G episodes for each of this step's P problems."""
-    problems_before = (step - 1) * cfg.problems_per_step
-    drawn = draw_problems(problems, problems_before, cfg.problems_per_step, cfg.seed)
-    asked = [problem for problem in drawn for _ in range(cfg.group_size)]  # one for each episode
-
-    # `share`, below, calls `sample_my_part` on each rank, then gives all ranks all the results.
-    # Rank 3 of 8 gets [3::8], so a hard problem's long episodes are spread over the ranks.
-    def sample_my_part(part: slice) -> list[tuple[Episode, Verdict]]:
-        with Grader(asked[part], agent.sandbox, cfg) as grader:  # it calls reward.py's `grade`
-            rollout(
-                agent,
-                [cfg.phrase(problem.question, problem.domain) for problem in asked[part]],
-                seed=f"{cfg.seed} rl",
-                temperature=cfg.temperature,
-                # An episode's seed is from its index in the run: the same on 1 GPU and on 8.
-                first_index=problems_before * cfg.group_size + part.start,
-                stride=part.step,  # the number of ranks
-                on_end=grader.add,  # an episode is graded while the others go on
-            )
-            return grader.results()
-
-    return as_groups(drawn, share(len(asked), sample_my_part))  # all the sampling happens here
-
-
-def group_rewards(groups: list[Group], step: int, cfg: Config) -> Tensor:
-    """Return the reward of each episode of each group, as a (P, G) tensor."""
-    rng = random.Random(f"{cfg.seed} {step}")
-    table = torch.zeros(len(groups), cfg.group_size)
-    for number, group in enumerate(groups):
-        rewards = []
-        for episode, verdict in zip(group.episodes, group.verdicts, strict=True):
-            rewards.append(reward_terms(episode, verdict, cfg)["reward"])
-        if cfg.shuffle_rewards:  # a control experiment, which leaves nothing to learn
-            rewards = rng.sample(rewards, len(rewards))
-        table[number] = torch.tensor(rewards)
-    return table
+            progress.end_step()  # writes the metrics; evaluates and saves, when that is due
 
 
 def reward_terms(episode: Episode, verdict: Verdict, cfg: Config) -> dict[str, float]:
-    """Return an episode's "reward", and the terms that add up to it. `run` logs them all."""
+    """Return an episode's "reward", and the terms that add up to it. All of them are logged."""
     return episode_reward(
         outcome=verdict.outcome,  # +1 if the grader found the answer right, and -1 if not
         calls=len(episode.calls),
@@ -183,44 +160,60 @@ def reward_terms(episode: Episode, verdict: Verdict, cfg: Config) -> dict[str, f
     )
 
 
+def reward_table(groups: list[Group], step: int, cfg: Config) -> Tensor:
+    """Collect the rewards that the groups hold into one (P, G) tensor."""
+    table = [[terms["reward"] for terms in group.reward_terms] for group in groups]
+    if cfg.shuffle_rewards:  # a control experiment, which leaves nothing to learn
+        rng = random.Random(f"{cfg.seed} {step}")
+        table = [rng.sample(rewards, len(rewards)) for rewards in table]
+    return torch.tensor(table, dtype=torch.float32).view(len(groups), cfg.group_size)
+
+
 def make_row(episode: Episode, cfg: Config) -> Row:
     """Collect what an update needs of one episode. Each list has an entry for each token."""
-    mask = episode.mask
+    mask = list(episode.mask)  # a copy, so that editing a row leaves the episode as it is
     if cfg.mask_void and episode.stop == "no_answer":  # an option: do not train on such episodes
         mask = [0] * len(mask)
     return Row(
-        tokens=episode.tokens,
+        tokens=list(episode.tokens),
         mask=mask,
-        sampler_logprobs=episode.logprobs,
-        old_logprobs=episode.logprobs,  # log p_old, unless --recompute-old-logprobs replaces it
+        sampler_logprobs=list(episode.logprobs),
+        old_logprobs=list(episode.logprobs),  # log p_old, unless `make_updates` recomputes it
     )
 
 
-def make_updates(run: Run, cfg: Config) -> None:
-    """Make one update from each minibatch that the step has left."""
-    minibatches = run.minibatches_left()
-    # To save time, `without_idle` skips idle rows: those that give no gradient. A row with
-    # advantage 0 may still give one, as through a KL term. So `mark_idle_rows` tests such rows by
-    # calling `backward` with made-up log-probs. The policy's own gradient is not touched.
-    for rows in minibatches:
-        mark_idle_rows(backward, run.models, rows, cfg)
+def split_into_minibatches(rows: list[Row], cfg: Config) -> list[list[Row]]:
+    """Split a step's rows into one minibatch for each update. A group stays whole."""
+    row_numbers = torch.arange(len(rows)).view(-1, cfg.group_size)  # (P, G)
+    minibatches = []
+    for some_groups in row_numbers.tensor_split(cfg.updates_per_step):
+        if len(some_groups) > 0:  # ZeroTIR's filter may leave fewer groups than updates
+            minibatches.append([rows[number] for number in some_groups.flatten().tolist()])
+    return minibatches
 
-    # Until a weight moves, r = p / p_old should be 1. With the sampler's p_old it is not quite 1,
-    # as the sampler rounds differently. So the paper's recipe recomputes p_old in the trainer.
-    if cfg.recompute_old_logprobs and run.is_first_update:  # a resume may begin mid-step
+
+def make_updates(models: Models, updates: Updates, cfg: Config) -> None:
+    """Make one update from each minibatch in `updates.todo`."""
+    # The loss uses the ratio r = p / p_old: a token's probability now, over that at the step's
+    # start. Until a weight moves, r should be 1. With the sampler's p_old it is not quite 1, as
+    # the sampler rounds differently. So the paper's recipe recomputes p_old in the trainer.
+    if cfg.recompute_old_logprobs and not updates.done:  # a resume may begin mid-step
         # The first minibatch needs no such pass: its p_old is the p that `backward` computes.
-        for rows in map(without_idle, minibatches[1:]):
-            scores = score_rows(run.models.policy, rows, cfg)  # shared among ranks; no gradient
+        for rows in updates.todo[1:]:
+            scores = score_rows(models.policy, rows, cfg)  # a forward pass with no gradient
             for row, logprobs in zip(rows, scores, strict=True):
                 row["old_logprobs"] = logprobs
 
-    for rows in minibatches:
-        stats = backward(run.models, rows, cfg, run.is_first_update)
+    while updates.todo:
+        rows = updates.todo[0]
+        stats = backward(models, rows, cfg, is_first_update=not updates.done)
         if cfg.advantage == "ppo":
-            stats["value_loss"] = update_critic(run.models, rows, run.step, cfg)
+            stats["value_loss"] = update_critic(models, rows, updates.step, cfg)
         # This clips the gradient's norm, takes a step of AdamW, and zeroes the gradient.
-        stats["grad_norm"] = run.models.policy.step(cfg.lr, cfg.max_grad_norm)
-        run.record_update(stats)  # this minibatch is done, and `is_first_update` is now False
+        stats["grad_norm"] = models.policy.step(cfg.lr, cfg.max_grad_norm)
+        # Only now do the rows leave `todo`, so a run that is stopped before this does them again.
+        updates.todo.pop(0)
+        updates.done.append(stats)
 
 
 def backward(
@@ -233,7 +226,8 @@ def backward(
     total_tokens = sum(sum(row["mask"]) for row in rows)
     stats = UpdateStats(total_tokens)
 
-    for micro in micro_batches(without_idle(rows), cfg.micro_batch_tokens):
+    # `micro_batches` yields this rank's share. It is also where Ctrl-C stops all ranks together.
+    for micro in micro_batches(rows, cfg.micro_batch_tokens):
         # Score the tokens under the current weights. `logprobs` is (B, T). So is `entropy`, for a
         # loss that asks for it; ours does not, and gets None.
         logprobs, entropy = models.policy.score(micro.batch, cfg.temperature, with_entropy=False)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from launch import ROOT, print_by_kind, print_table
 
-from nanotir.rl.compare import accuracy_by_problem, difference, percent_with_interval
+from nanotir.reporting.compare import accuracy_by_problem, difference, percent_with_interval
 
 
 def run(script: str, out: Path, last_file: str, *flags: object) -> Path:

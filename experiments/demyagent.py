@@ -26,7 +26,7 @@ from launch import ROOT, draw, late_means, launch, print_table, read_rows
 from matplotlib.figure import Figure
 
 from nanotir.files import write_json_lines
-from nanotir.rl.compare import mean_and_range
+from nanotir.reporting.compare import mean_and_range
 
 SAMPLES = ROOT / "samples"
 ARITHMETIC = SAMPLES / "arithmetic_train.jsonl"

@@ -29,11 +29,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from nanotir.hardware import best_device, compute_dtype  # noqa: E402
 from nanotir.model_checks import without_weights  # noqa: E402
 from nanotir.packing import Row, make_batch  # noqa: E402
 from nanotir.policy import LoraPolicy, Policy  # noqa: E402
 from nanotir.policy.fsdp import whole  # noqa: E402
-from nanotir.ranks import RANK, RANKS, best_device, compute_dtype, gather, joined  # noqa: E402
+from nanotir.process_group import joined  # noqa: E402
+from nanotir.ranks import RANK, RANKS, gather  # noqa: E402
 from nanotir.recipes import Config  # noqa: E402
 from nanotir.rl.models import Models  # noqa: E402
 from nanotir.run import memory  # noqa: E402

@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from nanotir.files import read_json_lines  # noqa: E402
-from nanotir.rl import compare  # noqa: E402
+from nanotir.reporting import compare  # noqa: E402
 
 
 def launch(script: str, size: str, *flags: object) -> None:

@@ -25,14 +25,16 @@ import torch
 from speed_workload import WORKLOADS, Meter, problems, settings, teach
 
 from nanotir.errors import checking_input, exit_on_error
-from nanotir.flags import parse_config
+from nanotir.hardware import compute_dtype, cores_per_rank
 from nanotir.policy import Policy
-from nanotir.ranks import compute_dtype, joined, own_cores
+from nanotir.process_group import joined
 from nanotir.recipes import Config
 from nanotir.rl import grading
-from nanotir.run.agent import load_agent, load_chat
-from nanotir.run.folder import RunLog
+from nanotir.rl.agent import load_agent, load_chat
+from nanotir.run.folder import RunFolder
 from nanotir.sampler.vllm_setup import why_not_vllm
+from nanotir.settings.flags import parse_flags
+from nanotir.settings.resolve import resolve
 from nanotir.train import train_rl
 
 Step = dict[str, float]
@@ -70,7 +72,7 @@ def run_ours(meter: Meter, cfg: Config) -> None:
     grader: Any = grading.Grader
     grader.results = meter.timed("grading", grader.results)  # what sampling did not hide
 
-    class Log(RunLog):
+    class Log(RunFolder):
         def write_episodes(self, name: str, records: Any) -> None:
             records = list(records)
             super().write_episodes(name, records)
@@ -142,7 +144,7 @@ def hardware(cfg: Config) -> dict[str, Any]:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else platform.machine()
     return {
         "device": device,
-        "cores": own_cores(),
+        "cores": cores_per_rank(),
         "dtype": str(compute_dtype(cfg.dtype)),
         "torch": version("torch"),
         "transformers": version("transformers"),
@@ -183,7 +185,7 @@ def main() -> None:
     )
     args, flags = parser.parse_known_args()
     with exit_on_error(), checking_input():
-        cfg = parse_config(flags, DEFAULTS)
+        cfg = resolve(*parse_flags(flags), of_model=DEFAULTS)
         try:
             from speed_trl import trl_settings
         except ImportError as error:

@@ -10,7 +10,7 @@ from speed_workload import Meter, problems
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from nanotir.ranks import compute_dtype, own_cores
+from nanotir.hardware import compute_dtype, cores_per_rank
 from nanotir.recipes import Config
 from nanotir.reward import is_correct, outcome_reward, overlong_penalty
 from nanotir.sandbox import Sandbox
@@ -44,7 +44,7 @@ def trl_settings(cfg: Config, generation: str, micro_batch: int) -> dict[str, An
 
 def run_trl(meter: Meter, cfg: Config, generation: str, micro_batch: int) -> None:
     """Train with TRL, a step each time that the meter gives it a turn."""
-    sandbox = Sandbox(own_cores(), cfg.tool_timeout, max_output=cfg.max_tool_output)
+    sandbox = Sandbox(cores_per_rank(), cfg.tool_timeout, max_output=cfg.max_tool_output)
 
     async def code_interpreter(code: str) -> str:  # TRL runs async tools side by side
         """Run a Python program and return what it prints.

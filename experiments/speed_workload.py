@@ -21,9 +21,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from nanotir.chat import Chat, call_message  # noqa: E402
 from nanotir.data import Problem  # noqa: E402
+from nanotir.hardware import compute_dtype  # noqa: E402
 from nanotir.packing import Row  # noqa: E402
 from nanotir.policy import Policy  # noqa: E402
-from nanotir.ranks import compute_dtype  # noqa: E402
 from nanotir.recipes import Config  # noqa: E402
 from nanotir.sft import sft  # noqa: E402
 

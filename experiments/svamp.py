@@ -34,14 +34,14 @@ from programs import read_programs, run_programs
 
 from nanotir.data import load_problems
 from nanotir.files import write_json_lines
-from nanotir.reward import is_correct
-from nanotir.rl.compare import (
+from nanotir.reporting.compare import (
     Scores,
     accuracy_by_problem,
     difference,
     mean_and_range,
     percent_with_interval,
 )
+from nanotir.reward import is_correct
 
 TEACHER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 STUDENT = "ibm-granite/granite-4.0-350m"

@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nanotir.errors import InputError
 from nanotir.recipes import Config
+from nanotir.settings.fields import flag_name
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # these could drive the terminal
 
@@ -13,6 +15,20 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # these could drive the
 def printable(text: str) -> str:
     """Put a "?" for each control character, so that a model's text cannot drive the terminal."""
     return _CONTROL.sub("?", text)
+
+
+def settings_summary(cfg: Config) -> str:
+    """Return the main settings of a run as flags, wherever each value has come from."""
+    lines = [f"Recipe: {cfg.recipe}" + (f", at --size {cfg.size}" if cfg.size else "")]
+    if cfg.trajectories:
+        lines.append(f"  In SFT, {_as_flags(cfg, 'sft_epochs', 'sft_batch', 'sft_lr')}")
+    lines.append(f"  In RL, {_as_flags(cfg, 'steps', 'problems_per_step', 'group_size', 'lr')}")
+    lines.append(f"  In an episode, {_as_flags(cfg, 'max_response_tokens', 'max_calls')}")
+    return "\n".join(lines)
+
+
+def _as_flags(cfg: Config, *names: str) -> str:
+    return " ".join(f"{flag_name(name)} {getattr(cfg, name)}" for name in names)
 
 
 def results_table(rows: dict[str, dict[str, Any]]) -> str:
@@ -59,7 +75,7 @@ def report_selection(what: str, kept: int, dropped: dict[str, int]) -> None:
     """Say how many rows a stage uses, and why it leaves out the rest. None kept is an error."""
     summary = selection_summary(what, kept, dropped)
     if kept == 0:
-        raise ValueError(f"{summary}. Fix that, or give another file.")
+        raise InputError(f"{summary}. Fix that, or give another file.")
     print(summary)
 
 

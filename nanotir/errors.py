@@ -44,4 +44,5 @@ def exit_on_error() -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
+    """Return the one line that a command shows for a foreseen error."""
     return " ".join([f"error: {error}", *getattr(error, "__notes__", ())])

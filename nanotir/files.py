@@ -34,7 +34,7 @@ def locked_folder(folder: Path, owner: Path) -> Iterator[None]:
 
     The folder is made if it is missing, and removed again if it is then still empty.
     """
-    import fcntl  # not at the top, so that ranks.py can first tell Windows users what to do
+    import fcntl  # not at the top, so that stopping.py can first advise Windows users
 
     if folder.is_file():
         raise FileExistsError(f"{folder} is in use, and is never overwritten. Pass a new --out.")
@@ -60,6 +60,7 @@ def locked_folder(folder: Path, owner: Path) -> Iterator[None]:
 
 
 def unfinished_path(target: Path) -> Path:
+    """Return the hidden name under which `target` is written until it is whole."""
     return target.with_name(f".{target.name}.partial")
 
 
@@ -90,6 +91,7 @@ def append_json_line(file: Path, row: Any) -> None:
 
 
 def _cannot_write(file: Path, error: OSError) -> OSError:
+    """Return the same error, with the name of the file and the likely fix."""
     named = OSError(f"cannot write {file} ({error}). If the disk is full, free some space.")
     named.errno = error.errno
     return named

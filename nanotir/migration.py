@@ -5,11 +5,12 @@
 
 In both, data is known by a hash of its rows as they were read, and not of the raw rows; a group
 that carries over has only the index of its problem; and float16's loss scale has other names.
+
+The first folders of version 3, like all older ones, do not record which settings the user gave.
 """
 
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,32 +20,18 @@ from nanotir.data import Problem, draw_problems
 from nanotir.errors import InputError
 from nanotir.files import Digest, read_json_object
 from nanotir.readers.overlap import squeezed
-from nanotir.recipes import RECIPES, Config, get_recipe
-from nanotir.sizes import OWN_BUDGETS
-from nanotir.validation import as_saved
+from nanotir.recipes import Config
+from nanotir.settings.fields import Settings, as_saved, defaults, tagged
 
 FORMAT_VERSION = 3
 
 _PROBLEM_FIELDS = ("question", "answer", "domain", "tests")  # as versions 1 and 2 had them
 _TRAJECTORY_FIELDS = ("messages", "answer")
 
-# Recipes once gave these values, and now give others. A run that began with one of them keeps it.
-_FORMER_VALUES = {
-    "hold_out": False,
-    "problems_per_step": 6,
-    "adam_betas": (0.9, 0.999),
-    "sampler_memory": 0.6,
-    "base_eval_limit": None,
-    "compile": False,
-    "question_templates": (),
-    "no_tool_prompt": Config.no_tool_prompt,
-    "system_prompt": (
-        "Work step by step. Make a plan first, then use the tool to calculate and to check. Once "
-        "you are sure, stop calling it and put the answer in \\boxed{}, without units. For a "
-        "multiple-choice question, box the capital letter. For a programming task, end with the "
-        "whole program in a python fence."
-    ),
-}
+# No recipe of those releases set these, so any value but the default came from a flag.
+_ONLY_FROM_FLAGS = (
+    "out accept_edits sampler trackers eval_every keep_every tools environment reward_function"
+).split()
 
 
 def is_old(saved: dict[str, Any]) -> bool:
@@ -52,26 +39,24 @@ def is_old(saved: dict[str, Any]) -> bool:
     return saved.get("format_version", 1) < FORMAT_VERSION
 
 
-def as_begun(saved: dict[str, Any], cfg: Config, given: Collection[str] = ()) -> Config:
-    """Undo the changes to a recipe since the run `saved` began, except for the `given` flags."""
+def run_settings(saved: Settings) -> Settings:
+    """Complete the settings in a run's config.json. One newer than the run had its default."""
     if not saved:
-        return cfg
-    recipe = get_recipe(cfg.recipe, cfg.size) if cfg.recipe in RECIPES else Config()
-    kept: dict[str, Any] = {}
-    for name, former in as_saved(_FORMER_VALUES).items():
-        # Where hold_out is implied, it differs from the recipe's although nobody chose it.
-        differs = name != "hold_out" and getattr(cfg, name) != getattr(recipe, name)
-        is_users_choice = differs or name in given
-        if saved.get(name, former) == former and not is_users_choice:
-            kept[name] = _FORMER_VALUES[name]
-    # Once, a run with its own model or data had the demo's limits too.
-    for name, lifted in (OWN_BUDGETS | {"sft_max_steps": None}).items():
-        had_the_demos = saved.get(name) == getattr(Config, name)
-        if had_the_demos and name not in given and getattr(cfg, name) == lifted:
-            kept[name] = saved[name]
-    if "max_response_tokens" in kept and "overlong_buffer" not in saved:  # a progress file has none
-        kept["overlong_buffer"] = 0
-    return replace(cfg, **kept)
+        return {}
+    unset = as_saved(defaults(Config))
+    settings = unset | saved
+    given = [name for name in _ONLY_FROM_FLAGS if settings[name] != unset[name]]
+    return {"given": given} | settings
+
+
+def sweep_settings(header: Settings) -> Settings:
+    """Do the same for the header of a progress file, which holds only what shapes the episodes."""
+    if not header:
+        return {}
+    recorded = {"given", *header, *tagged(Config, "prompt", "sampling")}
+    settings = {name: value for name, value in run_settings(header).items() if name in recorded}
+    # Old headers lack the buffer. Only RL uses it, but it must fit into the recorded budget.
+    return {"overlong_buffer": 0} | settings
 
 
 def data_digest(script: str, setting: str, rows: Sequence[Any]) -> str:
@@ -88,6 +73,7 @@ def sweep_inputs(command: str, k: int, prompt: list[int], problems: Sequence[Pro
 
 
 def _old_fields(row: Any) -> dict[str, Any]:
+    """Return a problem or a trajectory with only the fields that versions 1 and 2 hashed."""
     names = _PROBLEM_FIELDS if isinstance(row, Problem) else _TRAJECTORY_FIELDS
     return {name: getattr(row, name) for name in names}
 
@@ -102,12 +88,14 @@ def check_digest(what: str, saved: str | None, today: str, cfg: Config) -> None:
 
 
 def old_notes_file(save: Path) -> Path | None:
+    """Return the file with the notes of an old checkpoint, or None if it is of today's format."""
     if "notes" in json.loads((save / "progress.json").read_text()):
         return save / "progress.json"
     return save / "notes.npz" if (save / "notes.npz").exists() else None
 
 
 def read_notes(file: Path) -> dict[str, Any]:
+    """Read an old checkpoint's notes, and give the loss scale today's names."""
     notes = _read_npz(file) if file.suffix == ".npz" else json.loads(file.read_text())["notes"]
     for scale in notes.get("loss_scales", ()):
         if scale:

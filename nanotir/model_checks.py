@@ -73,6 +73,7 @@ def check_layers(name: str, config: Any) -> None:
 
 
 def without_weights(config: Any, **options: Any) -> Any:
+    """Build a model that has the shapes of its weights, but takes no memory for them."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, **options)
 
@@ -104,6 +105,7 @@ def packing_limit(config: Any) -> int:
 
 
 def check_length(tokens: int, limit: int) -> None:
+    """Refuse a sequence that is longer than the `packing_limit` of its model."""
     if tokens > limit:
         raise ValueError(
             f"a sequence may not outgrow {limit} tokens, the model's sliding window or the length "

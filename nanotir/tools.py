@@ -15,7 +15,7 @@ docstring, and its arguments are checked against that schema. Whatever goes wron
 back as text, as it does from the sandbox.
 
 A tool is your code, and it runs OUTSIDE the sandbox: in this process, with your files and your
-network, on arguments that the model chose. user_thread.py says how its calls take turns.
+network, on arguments that the model chose. user/time_limits.py says how its calls take turns.
 '''
 
 import inspect
@@ -33,8 +33,8 @@ from transformers.utils import get_json_schema
 
 from nanotir.chat import PYTHON
 from nanotir.sandbox import Result
-from nanotir.user_code import load_function, tool_name
-from nanotir.user_thread import OutOfTime, user_thread
+from nanotir.user.loading import load_function, tool_name
+from nanotir.user.time_limits import OutOfTime, user_thread
 
 _Function = Callable[..., Any]
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
@@ -45,7 +45,7 @@ _TYPE_IN_DOCSTRING = re.compile(r"^(\s+\w+) \(.*?\):", re.MULTILINE)  # as in "p
 class Toolbox:
     """The named tools. A call may take `timeout` seconds, and `max_output` bytes of it are kept."""
 
-    # These two are for environment.py, where each episode has a toolbox of its own.
+    # These two are for user/environment.py, where each episode has a toolbox of its own.
     has_state = False
     done = False
 
@@ -85,6 +85,7 @@ class Toolbox:
         return future
 
     def _result(self, name: str, done: Future[str]) -> Result:
+        """Turn a finished call into what the model reads: its value, its error or a timeout."""
         error = done.exception()
         if isinstance(error, OutOfTime):
             message = f"TimeoutError: {name} ran for more than {self._timeout:g} seconds\n"
@@ -128,6 +129,7 @@ def load_tools(
 
 
 def _mistakes(arguments: dict[str, Any], schema: dict[str, Any]) -> list[str]:
+    """Describe each way in which the model's arguments break the tool's schema."""
     parameters = schema["function"]["parameters"] | {"additionalProperties": False}
     mistakes = []
     for error in _Validator(parameters).iter_errors(arguments):
@@ -162,6 +164,7 @@ def _as_text(value: Any) -> Any:
 
 
 def _schema(name: str, function: _Function) -> dict[str, Any]:
+    """Describe a function as the JSON schema that the model is shown, or refuse it."""
     try:
         _check_signature(function)
         untyped = wraps(function)(lambda: None)  # transformers reads no types in a docstring

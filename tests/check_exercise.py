@@ -21,7 +21,7 @@ from nanotir.data import Problem
 from nanotir.policy import Policy
 from nanotir.recipes import get_recipe
 from nanotir.rollout import Agent
-from nanotir.run.folder import RunLog
+from nanotir.run.folder import RunFolder
 from nanotir.sandbox import Sandbox
 from nanotir.train import train_rl
 
@@ -76,10 +76,10 @@ def one_step(scripts=(RIGHT, WRONG), ratio=1.0, **settings):
         chat, policy = Chat(model, **cfg.prompting()), WatchedPolicy(model, torch.float32)
         sampler = Sampler(chat, scripts, policy.model, ratio)
         agent = Agent(chat, sampler, sandbox, cfg.max_response_tokens, cfg.max_calls)
-        with RunLog(f"{folder}/run", "") as log:
-            log.start(cfg)
-            train_rl(policy, agent, [Problem("Q?", "1")], {}, log, cfg)
-        (metrics,) = read_jsonl(log.folder / "metrics.jsonl")
+        with RunFolder(f"{folder}/run", "") as run_folder:
+            run_folder.start(cfg)
+            train_rl(policy, agent, [Problem("Q?", "1")], {}, run_folder, cfg)
+        (metrics,) = read_jsonl(run_folder.path / "metrics.jsonl")
 
     longest_first = policy.mask.sum(dim=1).argsort(descending=True)
     logprobs, entropy = (

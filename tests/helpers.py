@@ -10,7 +10,6 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import torch
@@ -189,29 +188,24 @@ def majority(answers, gold):
 
 def make_updates_once(models, minibatches, cfg, step=1):
     """Put minibatches through train.py's `make_updates`, and return the stats of each."""
-    from nanotir.train import make_updates  # not at the top, for the same reason
+    from nanotir.run.progress import Updates  # not at the top, for the same reason
+    from nanotir.train import make_updates
 
-    stats = []
-    run = SimpleNamespace(models=models, step=step, is_first_update=True)
-    run.minibatches_left = lambda: minibatches
-
-    def record_update(one):
-        stats.append(one)
-        run.is_first_update = False
-
-    run.record_update = record_update
-    make_updates(run, cfg)
-    return stats
+    updates = Updates(step, todo=list(minibatches), done=[])
+    make_updates(models, updates, cfg)
+    return updates.done
 
 
 def token_level_rows(models, groups, cfg):
     """The rows of graded groups, with the advantages of PPO or Reinforce++."""
-    from nanotir.rl.ppo import add_token_advantages  # not at the top, for the same reason
-    from nanotir.train import group_rewards, make_row
+    from nanotir.train import make_row, reward_table, reward_terms
+    from nanotir.variants.ppo import add_token_advantages  # not at the top, for the same reason
 
     cfg = replace(cfg, group_size=len(groups[0].episodes))
+    for group in groups:
+        group.reward_terms = [reward_terms(*pair, cfg) for pair in group.judged]
     rows = [make_row(episode, cfg) for group in groups for episode in group.episodes]
-    add_token_advantages(models, rows, group_rewards(groups, 1, cfg), cfg)
+    add_token_advantages(models, rows, reward_table(groups, 1, cfg), cfg)
     return rows
 
 

@@ -17,15 +17,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from nanotir.chat import Chat
 from nanotir.data import Problem
 from nanotir.errors import TrainingError
+from nanotir.hardware import cores_per_rank
 from nanotir.packing import micro_batches, padded
 from nanotir.policy import Policy, scorer
 from nanotir.policy.fsdp import whole
-from nanotir.ranks import RANK, RANKS, gather, joined, own_cores, share
+from nanotir.process_group import joined
+from nanotir.ranks import RANK, RANKS, gather, share
 from nanotir.recipes import Config
 from nanotir.rl.grading import Group, Verdict
 from nanotir.rl.models import Models, load_models, score_rows
 from nanotir.rollout import Agent, Episode
-from nanotir.run.folder import RunLog
+from nanotir.run.folder import RunFolder
 from nanotir.sampler import Completion
 from nanotir.train import backward, train_rl
 
@@ -218,7 +220,7 @@ def balance(model):
     chat = Chat(model, **cfg.prompting())
     sampler = LongTailed(cfg, chat.stop_ids[0])
     problems = [Problem(f"{number}?", "1") for number in range(320)]
-    with RunLog("run", "") as log:
+    with RunFolder("run", "") as log:
         log.start(cfg)
         agent = Agent(chat, sampler, None, cfg.max_response_tokens, cfg.max_calls)
         train_rl(Policy(model, torch.float32), agent, problems, {}, log, cfg)
@@ -234,7 +236,7 @@ def slow(seconds):
         time.sleep(float(seconds) * RANK)
         return list(range(5))[own]
 
-    print("all have", share(5, work), "cores", own_cores())
+    print("all have", share(5, work), "cores", cores_per_rank())
 
 
 def fail():

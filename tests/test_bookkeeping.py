@@ -17,10 +17,10 @@ from nanotir.recipes import Config
 from nanotir.rl.grading import Verdict
 from nanotir.rl.metrics import episode_record
 from nanotir.rl.models import Critic, Models, score_rows
-from nanotir.rl.ppo import add_token_advantages, gae, rewards_to_go, token_rewards, whiten
 from nanotir.rollout import Episode, ToolCall
 from nanotir.run.checkpoint import Checkpoint, read_progress
 from nanotir.train import make_row
+from nanotir.variants.ppo import add_token_advantages, gae, rewards_to_go, token_rewards, whiten
 
 fenced = pytest.mark.parametrize("chat", ["fenced"], indirect=True)
 

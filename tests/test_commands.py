@@ -15,10 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM
 
 from nanotir.data import load_trajectories
-from nanotir.flags import parse_config
-from nanotir.ranks import own_cores
+from nanotir.hardware import cores_per_rank
 from nanotir.recipes import Config
-from nanotir.validation import changed_settings
+from nanotir.settings.fields import changed_settings
+from nanotir.settings.flags import parse_config
 
 METRICS = (
     "step reward accuracy entropy response_tokens tool_calls tool_success code_ratio truncated "
@@ -160,14 +160,14 @@ def test_data_prints_what_it_read(tmp_path):
 
 
 @pytest.mark.skipif(
-    torch.cuda.is_available() or min(own_cores(), psutil.cpu_count(logical=False)) < 2,
+    torch.cuda.is_available() or min(cores_per_rank(), psutil.cpu_count(logical=False)) < 2,
     reason="needs a CPU with two cores",
 )
 def test_a_cpu_run_gets_every_core_unless_the_user_gives_a_count(tmp_path):
     script = tmp_path / "threads.py"
     script.write_text(
-        "import torch\nfrom nanotir import ranks\n"
-        "with ranks.joined(60): print(torch.get_num_threads())"
+        "import torch\nfrom nanotir.process_group import joined\n"
+        "with joined(60): print(torch.get_num_threads())"
     )
     env = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"} | {
         "PYTHONPATH": str(ROOT)

@@ -27,11 +27,11 @@ from nanotir.curation.collect import _messages, _why_not_imitated
 from nanotir.curation.mix import mix
 from nanotir.curation.rank import _as_text
 from nanotir.curation.stitch import stitch
+from nanotir.curation.sweep import ProgressFile, sweep
 from nanotir.data import Problem, load_problems, load_trajectories
 from nanotir.recipes import Config
-from nanotir.rl.sweep import Progress, sweep
+from nanotir.rl.agent import load_agent, load_chat
 from nanotir.rollout import Agent, rollout
-from nanotir.run.agent import load_agent, load_chat
 from nanotir.tools import Toolbox
 
 fenced = pytest.mark.parametrize("taught", ["fenced"], indirect=True)
@@ -174,12 +174,12 @@ def test_only_what_shapes_a_sweep_binds_its_resume(tmp_path):
     chunk = {"done": 1, "rows": []}
     write_jsonl(tmp_path / "out.partial", [asdict(elsewhere) | {"inputs": "x"}, chunk])
 
-    assert Progress(out, cfg, "x", former_inputs="x").entries == [chunk]
+    assert ProgressFile(out, cfg, "x", former_inputs="x").entries == [chunk]
     with pytest.raises(ValueError, match="--max-calls was 3, not 4"):
-        Progress(out, replace(cfg, max_calls=4), "x", "")
+        ProgressFile(out, replace(cfg, max_calls=4), "x", "")
     own.write_text("def score(problem, episode): return False")
     with pytest.raises(ValueError, match="own.py:score has changed"):
-        Progress(out, cfg, "x", "")
+        ProgressFile(out, cfg, "x", "")
 
 
 def test_commands_leave_out_a_bad_row_and_an_unfinished_answer(run, tmp_path, capsys):

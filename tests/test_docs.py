@@ -13,8 +13,8 @@ import nbformat
 import pytest
 from helpers import ROOT, save_tiny_model
 
-from nanotir.flags import parse_config
 from nanotir.recipes import Config, get_recipe
+from nanotir.settings.flags import parse_config
 
 PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "samples/README.md")]
 PAGES += sorted(ROOT.glob("docs/*.md"))

@@ -8,7 +8,6 @@ import torch
 from helpers import batch_of, save_tiny_model, trajectory, write_jsonl
 from transformers import AutoConfig
 
-from nanotir.flags import parse_config
 from nanotir.model_checks import without_weights
 from nanotir.policy import LoraPolicy, Policy
 from nanotir.recipes import RECIPES, Config
@@ -19,6 +18,7 @@ from nanotir.run.memory import (
     planned_dtype,
     print_verdict,
 )
+from nanotir.settings.flags import parse_config
 
 SHAPE_NAMES = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
 SHAPE_NAMES += " num_key_value_heads head_dim"

@@ -16,10 +16,11 @@ from nanotir.chat import named_call_message
 from nanotir.data import Problem, Trajectory, choose_problems, load_problems
 from nanotir.policy import Policy
 from nanotir.recipes import get_recipe
-from nanotir.rl.evaluation import evaluate, sample_k_each
+from nanotir.rl.agent import load_chat, load_toolbox
+from nanotir.rl.evaluation import evaluate
 from nanotir.rl.grading import RewardOutage
-from nanotir.rollout import Agent
-from nanotir.run.agent import load_chat, load_toolbox
+from nanotir.rl.groups import sample_groups
+from nanotir.rollout import Agent, Sampling
 from nanotir.run.held_out import question_keys
 from nanotir.sft import make_examples, sft
 from nanotir.train import train
@@ -95,7 +96,7 @@ def agent_for(cfg, scripts):
 def play(cfg, rows, scripts):
     problems = [Problem("Go.", "", "environment", row=row) for row in rows]
     k = len(scripts) // len(rows)
-    return sample_k_each(agent_for(cfg, scripts), problems, k, cfg, seed=0)
+    return sample_groups(agent_for(cfg, scripts), problems, k, Sampling(seed=0), cfg)
 
 
 def outputs(episode):

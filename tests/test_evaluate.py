@@ -9,8 +9,9 @@ from helpers import END, Job, ScriptedSampler, call_text, ids, majority, read_js
 from nanotir.chat import Chat
 from nanotir.data import Problem
 from nanotir.recipes import Config
-from nanotir.rl.compare import percent_with_interval
-from nanotir.rl.evaluation import _accuracy_interval, evaluate, interval, pass_at_k
+from nanotir.reporting.compare import percent_with_interval
+from nanotir.rl.evaluation import evaluate, pass_at_k
+from nanotir.rl.intervals import accuracy_interval, interval
 from nanotir.rollout import Agent
 
 
@@ -120,6 +121,6 @@ def test_two_ranks_count_each_problem_once(tiny_model, tmp_path):
 
 def test_a_score_of_none_or_all_has_the_exact_binomial_bound():
     assert percent_with_interval({(str(n), ""): 0.0 for n in range(30)}) == "0.0"
-    assert _accuracy_interval([0] * 30) == pytest.approx([0, 0.1157], abs=1e-4)
-    assert _accuracy_interval([1] * 30) == pytest.approx([0.8843, 1], abs=1e-4)
-    assert _accuracy_interval([0, 1] * 200) == interval([0, 1] * 200)
+    assert accuracy_interval([0] * 30) == pytest.approx([0, 0.1157], abs=1e-4)
+    assert accuracy_interval([1] * 30) == pytest.approx([0.8843, 1], abs=1e-4)
+    assert accuracy_interval([0, 1] * 200) == interval([0, 1] * 200)

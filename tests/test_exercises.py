@@ -10,8 +10,6 @@ import sys
 import pytest
 from helpers import ROOT, read_jsonl
 
-pytestmark = pytest.mark.slow
-
 PAGE = (ROOT / "docs" / "exercises.md").read_text()
 SOLUTIONS = dict(re.findall(r"check_exercise\.py (\w+)\n.*?```diff\n(.*?)```", PAGE, re.DOTALL))
 METRICS = "brevity_reward advantage_size capped_fraction exact_entropy failed_turns".split()
@@ -22,17 +20,27 @@ def clone(tmp_path):
     for file in ROOT.glob("*.py"):
         shutil.copy(file, tmp_path)
     for folder in ("samples", "nanotir", "tests"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
+        unused = shutil.ignore_patterns("released")
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True, ignore=unused)
     return tmp_path
 
 
+def code_of(line):
+    return line.partition("  # ")[0].rstrip()
+
+
 def apply(diff, folder):
+    """Make a solution's edits. A line is found by its code, whatever comment it has."""
     for hunk in diff.split("--- ")[1:]:
-        name, *lines = hunk.splitlines(keepends=True)
-        file = folder / name.strip()
-        old, new = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
-        assert file.read_text().count(old) == 1, hunk
-        file.write_text(file.read_text().replace(old, new))
+        name, *changes = hunk.splitlines()
+        file = folder / name
+        lines = file.read_text().splitlines()
+        code = [code_of(line) for line in lines]
+        old = [code_of(line[1:]) for line in changes if line[0] != "+"]
+        assert all(old), f"a comment or an empty line marks the place of this hunk:\n{hunk}"
+        (start,) = [at for at in range(len(code)) if code[at : at + len(old)] == old]
+        lines[start : start + len(old)] = [line[1:] for line in changes if line[0] != "-"]
+        file.write_text("\n".join(lines) + "\n")
 
 
 def python(folder, *arguments, status=0):
@@ -42,6 +50,18 @@ def python(folder, *arguments, status=0):
     return done.stdout + done.stderr
 
 
+def test_the_solutions_apply_together_to_code_that_has_no_comments(clone):
+    files = [clone / name for name in "train.py reward.py grpo_tcr.py nanotir/recipes.py".split()]
+    for file in files:
+        file.write_text(re.sub(r"  # .*", "", file.read_text()))
+    assert len(SOLUTIONS) == 6
+    for diff in SOLUTIONS.values():
+        apply(diff, clone)
+    for file in files:
+        compile(file.read_text(), file, "exec")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["brevity", "dr_grpo", "cispo", "entropy", "turn_penalty", "mask"])
 def test_a_solution_is_short_and_gives_the_gradient_worked_by_hand(clone, name):
     assert len(re.findall(r"^\+", SOLUTIONS[name], re.MULTILINE)) <= 10
@@ -49,11 +69,13 @@ def test_a_solution_is_short_and_gives_the_gradient_worked_by_hand(clone, name):
     assert "Right." in python(clone, "tests/check_exercise.py", name)
 
 
+@pytest.mark.slow
 def test_a_wrong_solution_fails_its_check(clone):
     apply(SOLUTIONS["cispo"].replace(".detach()", ""), clone)
     assert "should be" in python(clone, "tests/check_exercise.py", "cispo", status=1)
 
 
+@pytest.mark.slow
 def test_new_settings_and_numbers_need_no_other_edit(clone, tiny_model):
     """They leave the baseline alone, survive --size and a resume, and reach the report."""
     for name in ("dr_grpo", "cispo", "entropy", "turn_penalty"):
@@ -76,6 +98,23 @@ def test_new_settings_and_numbers_need_no_other_edit(clone, tiny_model):
     assert [name for name in METRICS if name not in report] == []
 
 
+@pytest.mark.slow
+def test_one_tagged_field_is_saved_with_the_model_checked_and_kept_by_size(clone, tiny_model):
+    field = '+    greeting: str = setting("", prompt=True)\n     sequence_ratio: bool = False\n'
+    recipe = '+    "mine": replace(_GRPO_TCR, recipe="mine", greeting="Hi"),\n'
+    recipe += '     "demo": Config(),\n'
+    apply(f"--- nanotir/recipes.py\n{field}--- nanotir/recipes.py\n{recipe}", clone)
+    train = ["train.py", "--recipe", "mine", "--size", "smoke", "--model", tiny_model]
+    train += ["--sampler", "transformers", "--trajectories", "None", "--steps", 1, "--out", "run"]
+    python(clone, *train)
+
+    assert json.loads((clone / "run/model/nanotir.json").read_text())["greeting"] == "Hi"
+    assert "--greeting was 'Hi', not 'Ho'" in python(clone, *train, "--greeting", "Ho", status=1)
+    python(clone, "evaluate.py", "--model", "run/model", "--limit", 1, "--out", "scores")
+    assert json.loads((clone / "scores/config.json").read_text())["greeting"] == "Hi"
+
+
+@pytest.mark.slow
 def test_the_pages_commands_run(clone):
     apply(SOLUTIONS["cispo"], clone)
     (commands,) = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)

@@ -9,8 +9,8 @@ from helpers import drain, save_tiny_model, whole_batch
 from transformers import AutoModelForCausalLM
 
 from nanotir.errors import TrainingError
+from nanotir.hardware import best_device
 from nanotir.policy import LoraPolicy, Policy
-from nanotir.ranks import best_device
 from nanotir.rl.models import Critic
 from nanotir.run.checkpoint import Checkpoint
 from nanotir.sampler import Request, TransformersSampler

@@ -2,17 +2,12 @@
 
 import json
 import shutil
-from dataclasses import asdict
 
 import pytest
 from helpers import read_jsonl, trajectory, write_jsonl
 
 from nanotir.data import Problem
-from nanotir.flags import parse_config
-from nanotir.migration import as_begun
-from nanotir.recipes import get_recipe
 from nanotir.run.held_out import _draw_tenth
-from nanotir.validation import as_saved
 
 QUICK = "--size smoke --sampler transformers --max-response-tokens 4 --overlong-buffer 0".split()
 
@@ -71,41 +66,6 @@ def test_the_part_is_small_and_does_not_depend_on_the_order():
         problems = [Problem(f"{n}?", "1") for n in range(count)]
         held_out = _draw_tenth(problems, "mine")
         assert len(held_out) == expected and _draw_tenth(problems[::-1], "mine") == held_out
-
-
-@pytest.mark.parametrize(
-    "line, expected",
-    [
-        ("", False),
-        ("--problems=mine.csv", True),
-        ("--problems mine.csv --eval-problems None", False),
-        ("--problems mine.csv --eval_problems test.csv", False),
-        ("--problems mine.csv --no-hold-out", False),
-        ("--problems mine.csv --recipe demyagent-4b", False),
-        ("--problems mine.csv --recipe zerorl --size demo", True),
-    ],
-)
-def test_when_a_part_is_held_out(line, expected):
-    assert parse_config(line.split()).hold_out == expected
-
-
-def test_a_program_gets_the_same():
-    assert get_recipe(problems="mine.csv").hold_out
-    assert not get_recipe(problems="mine.csv", eval_problems=None).hold_out
-
-
-def test_a_resumed_run_keeps_the_values_that_its_recipe_had():
-    cfg = get_recipe("zerotir-ppo", size="demo", problems="mine.csv")
-    assert (cfg.hold_out, cfg.adam_betas) == (True, (0.9, 0.95))
-    for saved in ({"seed": 0}, {"hold_out": False, "adam_betas": [0.9, 0.999]}):
-        resumed = as_begun(saved, cfg)
-        assert (resumed.hold_out, resumed.adam_betas) == (False, (0.9, 0.999))
-    assert as_begun(as_saved(asdict(cfg)), cfg) == cfg
-
-    old = {"sampler_memory": 0.6}
-    assert get_recipe("demyagent-4b").sampler_memory == 0.75
-    assert as_begun(old, get_recipe("demyagent-4b")).sampler_memory == 0.6
-    assert as_begun(old, get_recipe("demyagent-4b", sampler_memory=0.5)).sampler_memory == 0.5
 
 
 def test_a_copied_model_keeps_its_prompt_format_and_budgets(run, tiny_model, tmp_path, capsys):

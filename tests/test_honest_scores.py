@@ -7,13 +7,11 @@ from helpers import read_jsonl, trajectory, write_jsonl
 
 from nanotir.console import results_table
 from nanotir.data import Problem, load_problems
-from nanotir.flags import parse_config
 from nanotir.recipes import Config, get_recipe
 from nanotir.reporting.diagnose import diagnose
 from nanotir.reward import is_correct
 from nanotir.rl.grading import judge, judge_all
 from nanotir.rollout import Episode, ToolCall
-from nanotir.run.agent import with_prompt_for
 from nanotir.train import reward_terms, train
 
 QUESTIONS = [f"What is {number} + 1?" for number in range(100)]
@@ -54,38 +52,11 @@ def test_no_later_score_calls_a_training_question_held_out(tiny_model, tmp_path,
     assert "seen.jsonl (trained on)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("setting", ["model", "trajectories", "problems", "eval_problems"])
-def test_the_demos_limits_belong_to_the_demo(setting):
-    cfg = get_recipe(**{setting: "mine"})
-    assert cfg == parse_config([f"--{setting.replace('_', '-')}", "mine"])
-    assert (cfg.max_response_tokens, cfg.overlong_buffer, cfg.max_calls) == (1024, 256, 8)
-    assert cfg.sft_max_steps == (None if setting == "trajectories" else 16)
-    assert get_recipe(size="demo", **{setting: "mine"}).max_response_tokens == 144
-    assert get_recipe(max_response_tokens=64, **{setting: "mine"}).overlong_buffer == 32
-
-
-def test_the_demo_keeps_its_limits():
-    cfg = get_recipe(trajectories=None, problems=Config.problems, seed=1)
-    assert (cfg.max_response_tokens, cfg.sft_max_steps) == (144, 16)
-
-
 def test_truncation_stands_beside_the_score():
     row = dict.fromkeys(["avg", "problems", "tool_calls", "tool_success", "tokens_per_turn"], 0)
     row |= {"k": 1, "interval": [0, 0]}
     table = results_table({"cut": row | {"truncated": 0.5}, "whole": row | {"truncated": 0}})
     assert ["50% of episodes ran out" in line for line in table.split("\n")] == [0, 1, 0]
-
-
-def test_the_prompt_asks_for_what_the_grader_takes():
-    code, maths = Problem("Write f.", "", "code", {"test_code": "f()"}), Problem("1 + 1?", "2")
-    for_code = with_prompt_for([code], Config(), {})
-    for prompt in (for_code.system_prompt, for_code.no_tool_prompt):
-        assert "python fence" in prompt and "boxed" not in prompt
-    mixed = with_prompt_for([code, maths], Config(), {}).system_prompt
-    assert "python fence" in mixed and "boxed" in mixed
-    assert with_prompt_for([maths], Config(), {}) == Config()
-    assert with_prompt_for([code], Config(), saved=vars(Config())) == Config()  # a resumed run
-    assert with_prompt_for([code], Config(system_prompt="Mine."), {}).system_prompt == "Mine."
 
 
 def ran(*programs):

@@ -3,6 +3,7 @@
 import ast
 import os
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -15,26 +16,40 @@ from nanotir.train import train
 PACKAGE = ROOT / "nanotir"
 LESSON = "train data sft rollout sandbox reward grpo_tcr".split()
 SOURCES = [file for file in PACKAGE.rglob("*.py") if "samples" not in file.parts]
-LAYERS = {  # all the others are at 1
-    5: "train sft evaluate curate report __main__",
-    4: "run reporting curation",
-    3: "rl",
-    2: "rollout reward data tools environment migration",
-}
+# Each part imports only from its own line and from those above it.
+LAYERS = [
+    "errors stopping files ranks hardware process_group model_checks packing isolation graders "
+    "readers grpo_tcr sandbox data reward chat sampler policy __init__",
+    "recipes settings console migration user tools rollout",
+    "rl",
+    "variants",
+    "reporting",
+    "curation",
+    "run",
+    "sft",
+    "train evaluate curate report __main__",
+]
+LAYER_OF = {part: number for number, parts in enumerate(LAYERS) for part in parts.split()}
 
 
-def layer(name):
-    return next((number for number, names in LAYERS.items() if name in names.split()), 1)
+def module_name(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
-def imported_parts(file):
-    """Yield the first name after "nanotir." of each import in a file."""
-    for node in ast.walk(ast.parse(file.read_text())):
+def imported_modules(file):
+    """Return the project's modules that a file imports, apart from those for type checking."""
+    modules = set(map(module_name, SOURCES))
+    tree = ast.parse(file.read_text())
+    tree.body = [node for node in tree.body if "if TYPE_CHECKING" not in ast.unparse(node)[:20]]
+    found = set()
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.level == 0:
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("nanotir."))
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                found.add(submodule if submodule in modules else node.module)
+        elif isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+    return found & modules
 
 
 def test_the_root_has_ten_scripts_and_the_package_links_to_each():
@@ -47,10 +62,15 @@ def test_the_root_has_ten_scripts_and_the_package_links_to_each():
 def test_imports_go_downwards():
     for file in SOURCES:
         part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for imported in imported_parts(file):
-            assert layer(imported) <= layer(part), f"{file} imports {imported}"
-            assert layer(imported) < 5 or (part, imported) == ("train", "sft"), file
+        for module in imported_modules(file):
+            assert LAYER_OF[module.split(".")[1]] <= LAYER_OF[part], f"{file} imports {module}"
             assert part not in ("grpo_tcr", "isolation", "graders", "readers"), file
+
+
+def test_imports_form_no_circle():
+    graph = {module_name(file): imported_modules(file) for file in SOURCES}
+    assert "nanotir.rl.groups" in graph["nanotir.train"]
+    TopologicalSorter(graph).prepare()  # it raises CycleError, which names the circle
 
 
 def test_only_commands_read_the_command_line():
@@ -59,11 +79,10 @@ def test_only_commands_read_the_command_line():
 
 
 class Solver(ScriptedSampler):
-    """Makes a call, and then answers 42 or 43. It notes who asks it to."""
+    """Makes a call, and then answers 42 or 43."""
 
     def __init__(self, chat):
         super().__init__(chat, [])
-        self.files_below_train_rl = set()
 
     def complete(self, request):
         has_output = self.chat.decode(request.tokens).endswith(
@@ -72,15 +91,6 @@ class Solver(ScriptedSampler):
         answer = f"\\boxed{{{42 + request.id % 2}}}{END}"
         self.scripts = {request.id: [answer if has_output else call_text(self.chat, "6 * 7")]}
         return super().complete(request)
-
-    def add(self, request):
-        files, frame = set(), sys._getframe(1)
-        while frame and frame.f_code.co_name != "train_rl":
-            files.add(Path(frame.f_code.co_filename).name)
-            frame = frame.f_back
-        if frame and "evaluation.py" not in files:
-            self.files_below_train_rl |= files
-        super().add(request)
 
     def load_weights(self, weights):
         assert list(weights)
@@ -93,7 +103,7 @@ class Solver(ScriptedSampler):
 
 @pytest.fixture(scope="module")
 def traced_run(tiny_model, tmp_path_factory):
-    """Run the paper's recipe. Return its sampler and the (file, function) of every call."""
+    """Run the paper's recipe. Return the (file, function) of every call."""
     folder = tmp_path_factory.mktemp("traced")
     cfg = get_recipe(
         "demyagent-4b",
@@ -115,7 +125,7 @@ def traced_run(tiny_model, tmp_path_factory):
             calls.add((frame.f_code.co_filename, frame.f_code.co_name))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("nanotir.run.agent._load_sampler", lambda *_: sampler)
+        patch.setattr("nanotir.rl.agent._load_sampler", lambda *_: sampler)
         sys.setprofile(note_call)
         try:
             train(cfg)
@@ -123,20 +133,22 @@ def traced_run(tiny_model, tmp_path_factory):
             sys.setprofile(None)
     (step,) = read_jsonl(folder / "run" / "metrics.jsonl")
     assert (step["tool_calls"], step["accuracy"]) == (1, 0.5) and step["grad_norm"] > 0
-    return sampler, calls
+    return calls
 
 
 @pytest.mark.parametrize(
     "name, behind_a_flag",
-    [("train", set()), ("sft", set()), ("rollout", {"pause"}), ("grpo_tcr", {"_kl_estimate"})],
+    [
+        ("train", set()),
+        ("rl/groups", set()),
+        ("sft", {"sft_alone"}),
+        ("rollout", {"pause"}),
+        ("grpo_tcr", {"_kl_estimate"}),
+    ],
 )
 def test_the_papers_recipe_reaches_every_function_of_the_lesson(traced_run, name, behind_a_flag):
     file = PACKAGE / f"{name}.py"
     nodes = ast.walk(ast.parse(file.read_text()))
     defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    reached = {function for where, function in traced_run[1] if Path(where) == file}
+    reached = {function for where, function in traced_run if Path(where) == file}
     assert defined - reached == behind_a_flag
-
-
-def test_only_the_lesson_and_the_ranks_stand_between_train_rl_and_the_sampler(traced_run):
-    assert traced_run[0].files_below_train_rl == {"train.py", "ranks.py", "rollout.py"}

@@ -63,6 +63,9 @@ def test_a_run_that_ends_early_raises_and_can_be_resumed(recipe, tmp_path, body,
 def test_evaluation_imports_nothing_of_training():
     code = "import sys, evaluate; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
-    assert not {"nanotir.rl.ppo", "nanotir.sft", "nanotir.run.steps", "nanotir.train"} & set(
-        imported
-    )
+    assert not {
+        "nanotir.variants.ppo",
+        "nanotir.sft",
+        "nanotir.run.progress",
+        "nanotir.train",
+    } & set(imported)

@@ -21,14 +21,14 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nanotir.errors import TrainingError
-from nanotir.flags import parse_config
 from nanotir.model_checks import without_weights
 from nanotir.policy import LoraPolicy, Policy
 from nanotir.recipes import Config, get_recipe
 from nanotir.rl.models import load_models
 from nanotir.run.checkpoint import Checkpoint
-from nanotir.run.folder import RunLog
+from nanotir.run.folder import RunFolder
 from nanotir.run.memory import Workload, _memory_plan
+from nanotir.settings.flags import parse_config
 from nanotir.train import train_rl
 
 TOKENS = list(range(30, 50))
@@ -165,7 +165,7 @@ def test_size_gpu_has_the_rates_of_lora_until_it_is_turned_off():
 
 
 def test_a_plain_policy_is_refused_the_rates_of_lora(tiny_model, tmp_path):
-    policy, log = Policy(tiny_model, torch.float32), RunLog(str(tmp_path / "run"), "")
+    policy, log = Policy(tiny_model, torch.float32), RunFolder(str(tmp_path / "run"), "")
     with pytest.raises(ValueError, match="pass a LoraPolicy"):
         train_rl(policy, None, [], {}, log, get_recipe(lora_rank=4))
 

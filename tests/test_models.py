@@ -12,8 +12,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from nanotir.model_checks import check_model
 from nanotir.policy import Policy
 from nanotir.recipes import Config
+from nanotir.rl.agent import choose_sampler
 from nanotir.rl.models import Critic
-from nanotir.run.agent import choose_sampler
 from nanotir.sampler import Request, TransformersSampler, VllmSampler
 from nanotir.sampler.vllm_setup import cache_bytes_per_token
 
@@ -169,8 +169,8 @@ def test_a_model_that_ignores_our_attention_is_refused(tmp_path, load):
 def test_auto_takes_the_faster_sampler_that_can_run_the_model(
     tmp_path, monkeypatch, device, kind, asked, chosen
 ):
-    monkeypatch.setattr("nanotir.run.agent.best_device", lambda: device)
-    monkeypatch.setattr("nanotir.run.agent.why_not_vllm", lambda _model: None)
+    monkeypatch.setattr("nanotir.rl.agent.best_device", lambda: device)
+    monkeypatch.setattr("nanotir.rl.agent.why_not_vllm", lambda _model: None)
     assert choose_sampler(Config(model=save_config(tmp_path, kind), sampler=asked)) == chosen
 
 

@@ -17,16 +17,16 @@ import torch
 from helpers import ROOT, Job, read_jsonl, trajectory, write_jsonl
 from safetensors.torch import load_file
 
-from nanotir import ranks
+from nanotir import hardware, ranks
 from nanotir.data import Problem
-from nanotir.errors import Stopped
+from nanotir.errors import Stopped, TrainingError
 from nanotir.policy import Policy
 from nanotir.recipes import Config, get_recipe
+from nanotir.rl.agent import load_agent, load_chat
 from nanotir.rl.grading import judge_all
 from nanotir.rollout import Episode
-from nanotir.run.agent import load_agent, load_chat
 from nanotir.run.checkpoint import Checkpoint, read_progress
-from nanotir.run.folder import RunLog
+from nanotir.run.folder import RunFolder
 from nanotir.sft import make_examples, sft
 from nanotir.train import train, train_rl
 
@@ -298,7 +298,7 @@ def test_broken_weights_never_replace_a_sound_save(tiny_model, tmp_path):
         saved = contents(tmp_path)
         next(policy.model.parameters()).data[0, 0] = torch.nan
         raise ZeroDivisionError
-    with pytest.raises(ranks.TrainingError, match="not finite"):
+    with pytest.raises(TrainingError, match="not finite"):
         checkpoint.save()
     assert contents(tmp_path) == saved
 
@@ -393,7 +393,7 @@ def test_an_edited_reward_file_is_noticed_unless_it_had_to_be_fixed(run, flags, 
 
 def test_two_runs_that_start_in_one_second_get_two_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    first, second = (RunLog(None, "demo", script="train") for _ in range(2))
+    first, second = (RunFolder(None, "demo", script="train") for _ in range(2))
     with first, second:
         first.start(Config())
         second.start(Config())
@@ -406,10 +406,10 @@ def test_the_reference_is_the_policy_that_rl_was_given(tiny_model, tmp_path):
     for steps in (1, 2):  # the second call resumes
         cfg = get_recipe("smoke", steps=steps, lr=1e-7, **settings)
         policy, chat = Policy(tiny_model, torch.float32), load_chat(cfg)
-        with RunLog(str(tmp_path), "mine", script="mine") as log:
+        with RunFolder(str(tmp_path), "mine", script="mine") as log:
             log.start(cfg)
             if steps == 1:
-                sft(policy, make_examples([trajectory()], chat, set(), cfg), cfg, log.folder)
+                sft(policy, make_examples([trajectory()], chat, set(), cfg), cfg, log.path)
             agent = load_agent(cfg, chat)
             with agent.sandbox:
                 train_rl(policy, agent, [Problem("Q?", "1")], {}, log, cfg)
@@ -420,7 +420,7 @@ def test_a_gpu_that_torch_cannot_use_stops_the_run(tiny_model, tmp_path, monkeyp
     if torch.cuda.is_available():
         pytest.skip("torch can use this machine's GPU")
     (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(ranks, "_DEVICES", Path(tmp_path))
+    monkeypatch.setattr(hardware, "_DEVICES", Path(tmp_path))
     cfg = get_recipe("smoke", model=tiny_model, dry_run=True)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(ValueError, match="NVIDIA GPU that torch .* cannot use"):

@@ -11,7 +11,8 @@ import zipfile
 import pytest
 from helpers import ROOT, write_jsonl
 
-from nanotir.run.pipeline import _resume_command
+from nanotir.recipes import Config
+from nanotir.run.base import _resume_command
 
 SCRIPTS = {file.stem for file in ROOT.glob("*.py")}
 
@@ -115,7 +116,7 @@ def test_under_the_command_a_users_modules_stay_theirs(wheel, project):
 
 
 def test_the_installed_command_prints_itself_as_the_way_to_resume(tmp_path):
-    command = _resume_command(["nanotir train", "--seed", "1"], tmp_path)
+    command = _resume_command(["nanotir train", "--seed", "1"], Config(), tmp_path)
     assert command.endswith(f" --num_processes 1 -m nanotir train --seed 1 --out {tmp_path}")
 
 

@@ -11,8 +11,8 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from transformers import AutoModelForCausalLM
 
 from nanotir import packing
-from nanotir.packing import _choose_kernels, _cost, _fill, _passes, micro_batches, padded
-from nanotir.policy import Policy
+from nanotir.packing import _cost, _fill, _passes, micro_batches, padded
+from nanotir.policy import Policy, attention
 
 FLASH = SDPBackend.FLASH_ATTENTION
 CUDNN = SDPBackend.CUDNN_ATTENTION
@@ -125,12 +125,12 @@ A100, H100 = (8, 0), (9, 0)
 )
 def test_the_kernel_goes_by_device_and_length(monkeypatch, card, has_flash, new, path, expected):
     # These stand in for torch's answers about a card. test_gpu.py sees the real kernels run.
-    monkeypatch.setattr(packing, "SDPAParams", lambda *arguments: arguments)
-    monkeypatch.setattr(packing, "can_use_flash_attention", lambda _: has_flash)
+    monkeypatch.setattr(attention, "SDPAParams", lambda *arguments: arguments)
+    monkeypatch.setattr(attention, "can_use_flash_attention", lambda _: has_flash)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: card)
     queries = SimpleNamespace(is_cuda=card is not None, shape=(1, 32, new, 128))
     keys = SimpleNamespace(shape=(1, 8, path, 128))
-    assert _choose_kernels(queries, keys, keys) == expected
+    assert attention._choose_kernels(queries, keys, keys) == expected
 
 
 @pytest.fixture(scope="module")
@@ -158,8 +158,8 @@ def test_each_choice_reaches_torch_as_its_kernel_needs_and_equals_the_plain_scor
         sdpa = torch.nn.functional.scaled_dot_product_attention
         return sdpa(queries, keys, values, may_see, **options)
 
-    monkeypatch.setattr(packing, "_choose_kernels", lambda *_: kernels)
-    monkeypatch.setattr(packing, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(attention, "_choose_kernels", lambda *_: kernels)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", attend)
     sequences = [[5, 6, 7, 8, 9, 10], [5, 6, 7, 20, 21], [5, 6, 7, 20, 30], [40, 41, 42]]
     batch = batch_of([(tokens, [1] * len(tokens)) for tokens in sequences])
     packed, _ = policy.score(batch)
@@ -179,4 +179,4 @@ def test_each_choice_reaches_torch_as_its_kernel_needs_and_equals_the_plain_scor
 
 def test_a_cpu_keeps_no_table_of_scores_for_a_branch():
     queries, keys = torch.randn(1, 4, 3, 8, requires_grad=True), torch.randn(1, 2, 5, 8)
-    assert "FlashAttentionForCpu" in packing._attend(queries, keys, keys, None).grad_fn.name()
+    assert "FlashAttentionForCpu" in attention._attend(queries, keys, keys, None).grad_fn.name()

@@ -10,11 +10,12 @@ from helpers import END, call_text, ids, plain_logprobs
 from nanotir.data import Problem
 from nanotir.policy import Policy
 from nanotir.recipes import Config
-from nanotir.rl.pool import Pool
-from nanotir.rollout import Agent
+from nanotir.rollout import Agent, Sampling
 from nanotir.sampler import Completion, TransformersSampler
+from nanotir.variants.pool import Pool
 
 pytestmark = pytest.mark.parametrize("chat", ["fenced"], indirect=True)
+SAMPLING = Sampling("0 rl")
 
 
 class Typist:
@@ -50,7 +51,8 @@ class Typist:
 def make_pool(chat, sandbox, reply, count=10, saved=None, **settings):
     cfg = Config(problems_per_step=2, group_size=4, **settings)
     agent = Agent(chat, Typist(chat, reply), sandbox, 2000, 3)
-    return Pool(agent, [Problem(str(n), "1") for n in range(count)], cfg, saved), agent.sampler
+    problems = [Problem(str(n), "1") for n in range(count)]
+    return Pool(agent, problems, SAMPLING, cfg, saved), agent.sampler
 
 
 def questions(groups):
@@ -68,14 +70,14 @@ def some_are_slow(question, episode):
 
 def test_each_epoch_has_every_problem_once_in_a_new_order(chat, sandbox):
     pool, _ = make_pool(chat, sandbox, right_in, count=7)
-    seen = [n for step in range(1, 12) for n in questions(pool.take(step))]
+    seen = [n for step in range(1, 12) for n in questions(pool.take(step)[0])]
     epochs = [tuple(seen[start : start + 7]) for start in (0, 7, 14)]
     assert all(sorted(epoch) == list(range(7)) for epoch in epochs) and len(set(epochs)) == 3
 
 
 def test_the_filter_includes_its_ends_and_fills_the_batch(chat, sandbox):
     pool, _ = make_pool(chat, sandbox, right_in, group_accuracy=(0.25, 0.5), max_refills=9)
-    steps = [(pool.take(step), pool.dropped) for step in range(1, 9)]
+    steps = [pool.take(step) for step in range(1, 9)]
     assert all(len(batch) == 2 for batch, _ in steps)
     assert {sum(group.correct) for batch, _ in steps for group in batch} == {1, 2}
     assert {sum(group.correct) for _, dropped in steps for group in dropped} >= {0, 3, 4}
@@ -85,18 +87,19 @@ def test_the_filter_includes_its_ends_and_fills_the_batch(chat, sandbox):
 def test_refills_are_bounded(chat, sandbox, max_age):
     settings = {"group_accuracy": (0.01, 0.8), "max_refills": 3, "max_age": max_age}
     pool, _ = make_pool(chat, sandbox, lambda *_: END, **settings)
-    assert (pool.take(1), len(pool.dropped)) == ([], 8)
+    batch, dropped = pool.take(1)
+    assert (batch, len(dropped)) == ([], 8)
 
 
 @pytest.mark.parametrize("max_age", [1, 2])
 def test_slow_groups_carry_over_within_the_age_bound_and_none_is_lost(chat, sandbox, max_age):
     plain, plain_sampler = make_pool(chat, sandbox, some_are_slow, count=99)
     pool, sampler = make_pool(chat, sandbox, some_are_slow, count=99, max_age=max_age)
-    order = [n for step in range(1, 15) for n in questions(plain.take(step))]
+    order = [n for step in range(1, 15) for n in questions(plain.take(step)[0])]
     trained, ages, steps = [], [], 0
     for step in range(1, 13):
-        batch = pool.take(step)
-        assert len(batch) == 2 and not pool.dropped and not sampler.busy()
+        batch, dropped = pool.take(step)
+        assert len(batch) == 2 and not dropped and not sampler.busy()
         for group in batch:  # pauses in the middle of a character leave no trace
             for at, episode in enumerate(group.episodes):
                 assert episode.reply + END == some_are_slow(group.problem.question, at)
@@ -117,10 +120,10 @@ def test_a_running_call_carries_over(chat, sandbox, monkeypatch, resumed):
     submitted, submit = [], sandbox.submit
     monkeypatch.setattr(sandbox, "submit", lambda code: submitted.append(code) or submit(code))
     pool, _ = make_pool(chat, sandbox, reply, count=4, max_age=1)
-    assert 0 not in questions(pool.take(1)) and len(submitted) == 1
+    assert 0 not in questions(pool.take(1)[0]) and len(submitted) == 1
     if resumed:
         pool, _ = make_pool(chat, sandbox, reply, 4, pool.state(), max_age=1)
-    (slow,) = [group for group in pool.take(2) if group.problem.question == "0"]
+    (slow,) = [group for group in pool.take(2)[0] if group.problem.question == "0"]
     assert [call.output for call in slow.episodes[0].calls] == ["42"] and all(slow.correct)
     assert len(submitted) == 1 + resumed
 
@@ -128,12 +131,12 @@ def test_a_running_call_carries_over(chat, sandbox, monkeypatch, resumed):
 def test_each_token_keeps_the_logprob_of_the_weights_that_sampled_it(chat, sandbox, tiny_model):
     policy, sampler = Policy(tiny_model, torch.float32), TransformersSampler(tiny_model)
     cfg = replace(Config(), problems_per_step=2, group_size=2, max_age=1)
-    pool = Pool(Agent(chat, sampler, sandbox, 150, 3), [Problem("Q?", "1")], cfg, None)
+    pool = Pool(Agent(chat, sampler, sandbox, 150, 3), [Problem("Q?", "1")], SAMPLING, cfg)
     older, spanning = Policy(tiny_model, torch.float32), 0
     for step in range(1, 5):
         before = {e["number"]: e["episodes"] for e in pool.state()["entries"]}
         sampler.load_weights(policy.weights())
-        for group, number in zip(pool.take(step), before, strict=False):
+        for group, number in zip(pool.take(step)[0], before, strict=False):
             for episode, then in zip(group.episodes, before[number], strict=True):
                 old, new = (plain_logprobs(p.model, episode.tokens) for p in (older, policy))
                 cut = len(then["tokens"]) - 1

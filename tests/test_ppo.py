@@ -14,10 +14,10 @@ from nanotir.policy import Policy
 from nanotir.recipes import Config
 from nanotir.rl.grading import Group, Verdict
 from nanotir.rl.models import Critic, Models
-from nanotir.rl.ppo import gae, rewards_to_go, token_rewards, value_loss, whiten
-from nanotir.rl.variants import episode_means
 from nanotir.rollout import Episode
 from nanotir.train import backward, make_row
+from nanotir.variants.losses import episode_means
+from nanotir.variants.ppo import gae, rewards_to_go, token_rewards, value_loss, whiten
 
 SEEDS = range(25)
 

@@ -13,7 +13,7 @@ from on_ranks import UPDATES
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from nanotir.ranks import own_cores
+from nanotir.hardware import cores_per_rank
 
 
 @pytest.fixture(scope="module", params=["tied", "untied"])
@@ -105,7 +105,7 @@ def test_the_critic_is_sharded_and_learns_the_same(tiny_model, tmp_path):
 @pytest.mark.slow
 def test_a_slow_rank_is_waited_for_until_the_timeout(tmp_path):
     output = Job("tests/on_ranks.py", 60, "slow", 4, cwd=tmp_path, ranks=2).finish()
-    assert output == f"all have [0, 1, 2, 3, 4] cores {max(1, own_cores() // 2)}\n"
+    assert output == f"all have [0, 1, 2, 3, 4] cores {max(1, cores_per_rank() // 2)}\n"
     output = Job("tests/on_ranks.py", 2, "slow", 4, cwd=tmp_path, ranks=2).finish(status=1)
     assert "raise --collective-timeout" in output
 

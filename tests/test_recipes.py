@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from nanotir.chat import Chat
 from nanotir.data import Trajectory
-from nanotir.flags import parse_config
 from nanotir.policy import Policy
 from nanotir.recipes import RECIPES, Config, get_recipe
+from nanotir.settings.flags import parse_config
 from nanotir.sft import make_examples, sft
 
 PAPERS = [name for name in RECIPES if name not in ("demo", "smoke")]

@@ -1,10 +1,9 @@
 """What the docs of the releases show still works, and what those releases stored still opens.
 
-Commits 03d4713 (format version 1) and 9684dcb (version 2, named v2_*) wrote all the data in
-tests/released/. When a test here fails, fix the code and leave the data.
+Commits 03d4713 (format version 1), 9684dcb (version 2, named v2_*) and a7ad0ee (version 3, named
+v3_*) wrote all the data in tests/released/. If a test here fails, fix the code, not the data.
 """
 
-import dataclasses
 import importlib
 import json
 import shlex
@@ -19,14 +18,17 @@ from safetensors.torch import load_file
 
 from nanotir import data, migration
 from nanotir.data import load_problems, load_trajectories
-from nanotir.flags import parse_config
 from nanotir.policy import Policy
-from nanotir.recipes import Config
+from nanotir.recipes import Config, resolve_again
 from nanotir.run.checkpoint import Checkpoint
+from nanotir.run.saved_model import config_for_model
+from nanotir.settings.fields import values
+from nanotir.settings.flags import parse_config
 
 RELEASED = ROOT / "tests" / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
 VERSION_1 = json.loads((RELEASED / "version1_recipes.json").read_text())
+VERSION_2 = json.loads((RELEASED / "version2_recipes.json").read_text())
 COMMANDS = json.loads((RELEASED / "stopped" / "commands.json").read_text())
 
 
@@ -63,13 +65,12 @@ def test_the_documented_names_keep_their_signatures_and_fields(module_name):
     module = importlib.import_module(f"nanotir.{module_name}")
     for name, then in INTERFACE["modules"][module_name].items():
         now = describe(module, name, ROOT)
-        faults = set(broken_calls(then, now)) - {"lost the parameter watch"}  # no doc showed it
-        assert not faults, name
+        assert not broken_calls(then, now), name
         assert set(then.get("fields", ())) <= set(now.get("fields", ())), name
 
 
 def values_of(cfg):
-    return plain(dataclasses.asdict(cfg), ROOT)
+    return plain(values(cfg), ROOT)
 
 
 def test_every_flag_sets_its_setting():
@@ -77,11 +78,11 @@ def test_every_flag_sets_its_setting():
         assert setting.items() <= values_of(parse_config(line.split())).items(), line
 
 
-@pytest.mark.parametrize("release", [VERSION_1, INTERFACE], ids=["version 1", "version 2"])
+@pytest.mark.parametrize("release", [VERSION_1, VERSION_2, INTERFACE], ids=["v1", "v2", "v3"])
 def test_a_run_of_any_recipe_at_any_size_resumes_with_its_values(release):
     for line, changes in release["recipes"].items():
         saved = release["defaults"] | changes
-        cfg = migration.as_begun(saved, parse_config(line.split()))
+        cfg = resolve_again(parse_config(line.split()), resumed=migration.run_settings(saved))
         assert values_of(cfg) == values_of(Config()) | saved, line  # newer ones had their defaults
 
 
@@ -108,19 +109,24 @@ def command(run, tmp_path):
     torch.use_deterministic_algorithms(False)
 
 
+def a_reply(name):
+    return "Done." if name == "v3_environment" else "boxed{42}"
+
+
 def weights(folder):
     tensors = load_file(folder / "model.safetensors")
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
 STOPPED = ["between_updates", "ppo_max_age", "v2_between_updates", "v2_lora", "v2_ppo_max_age"]
+STOPPED += ["v3_between_updates", "v3_ppo_max_age", "v3_environment", "v3_implied"]
 
 
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_stopped_run_reports_and_resumes_to_the_same_end(name, command, tmp_path):
     steps_before = read_jsonl(tmp_path / name / "metrics.jsonl")
     command(f"report.py {name} --out before.html")
-    assert "boxed{42}" in (tmp_path / "before.html").read_text()
+    assert a_reply(name) in (tmp_path / "before.html").read_text()
     command(COMMANDS[name])
     # The times in these lines show that the finished steps were not done again.
     assert read_jsonl(tmp_path / name / "metrics.jsonl")[: len(steps_before)] == steps_before
@@ -128,7 +134,11 @@ def test_a_stopped_run_reports_and_resumes_to_the_same_end(name, command, tmp_pa
     command(COMMANDS[name])  # the folder is now in today's format, and opens again
 
 
-@pytest.mark.parametrize("name", ["v2_between_updates", "v2_lora", "v2_ppo_max_age"])
+@pytest.mark.parametrize(
+    "name",
+    ["v2_between_updates", "v2_lora", "v2_ppo_max_age"]
+    + ["v3_between_updates", "v3_ppo_max_age", "v3_environment"],
+)
 def test_a_new_run_ends_as_it_did_under_the_release(name, command, tmp_path):
     shutil.rmtree(tmp_path / name)
     command(COMMANDS[name])
@@ -137,8 +147,8 @@ def test_a_new_run_ends_as_it_did_under_the_release(name, command, tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_end_as_they_did_under_the_release(command, tmp_path):
-    Job(*shlex.split(COMMANDS["v2_two_ranks"]), cwd=tmp_path, ranks=2).finish()
-    assert_same_end(tmp_path, "v2_two_ranks")
+    Job(*shlex.split(COMMANDS["v3_two_ranks"]), cwd=tmp_path, ranks=2).finish()
+    assert_same_end(tmp_path, "v3_two_ranks")
 
 
 MEASURED_ANOTHER_WAY = ("entropy", "clip_fraction", "logprob_gap")  # see CHANGELOG.md
@@ -159,9 +169,35 @@ def assert_same_end(tmp_path, name):
 
     # Another CPU rounds differently, so the weights are held to a share of how far RL moved them.
     start = folder / "sft" if (folder / "sft").exists() else tmp_path / "model"
+    if name == "v3_environment":
+        start = tmp_path / "counter_model"
     moved = (weights(finished) - weights(start)).norm()
     assert (weights(folder / "model") - weights(finished)).norm() < 0.01 * moved
-    assert "boxed{42}" in (folder / "report.html").read_text()
+    assert a_reply(name) in (folder / "report.html").read_text()
+
+
+def test_a_run_keeps_what_its_files_implied_when_the_rules_change(command, monkeypatch, tmp_path):
+    monkeypatch.setattr("nanotir.settings.resolve.better_defaults", lambda *_: {})
+    monkeypatch.setattr("nanotir.settings.resolve.needed_by_files", lambda *_: {})
+    command(COMMANDS["v3_implied"])
+    assert_same_end(tmp_path, "v3_implied")
+
+
+@pytest.mark.parametrize(
+    "model, call_format, prompt",
+    [
+        ("between_updates/sft", "fenced", ""),
+        ("v2_between_updates/sft", "fenced", ""),
+        ("v3_fenced_model", "fenced", "Hi."),
+        ("v3_hermes_model", "hermes", "Hi."),
+    ],
+)
+def test_a_saved_model_gives_its_prompt_and_format(command, tmp_path, model, call_format, prompt):
+    command(f"evaluate.py --model {model} --problems held_out.jsonl --k 16 --out scores")
+    cfg = config_for_model(model, [])
+    assert (cfg.call_format, cfg.system_prompt) == (call_format, prompt)
+    episodes = read_jsonl(tmp_path / "scores" / "episodes" / "eval.jsonl")
+    assert any(one["correct"] and one["calls"] for one in episodes)
 
 
 def test_float16s_loss_scale_carries_over(command, tmp_path):

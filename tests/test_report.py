@@ -17,8 +17,8 @@ from playwright.sync_api import sync_playwright
 from nanotir.chat import Chat, call_message
 from nanotir.policy import Policy
 from nanotir.recipes import Config
+from nanotir.reporting import compare
 from nanotir.reporting.page import write_report
-from nanotir.rl import compare
 from nanotir.sft import sft
 
 HOSTILE = "</pre><script>x=1</script>"

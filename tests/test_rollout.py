@@ -3,7 +3,7 @@ from helpers import END, call_text, ids, play, save_tiny_model
 
 from nanotir.chat import Chat
 from nanotir.reward import is_correct
-from nanotir.rollout import Agent, rollout
+from nanotir.rollout import Agent, Episode, rollout
 from nanotir.sampler import TransformersSampler
 
 ANSWER = "\\boxed{42}" + END
@@ -160,3 +160,7 @@ def test_only_the_first_call_of_a_turn_runs(chat, sandbox):
     both = call_text(chat, "1").removesuffix(END) + call_text(chat, "2")
     (episode,), _ = play(chat, sandbox, [both, ANSWER])
     assert [call.output for call in episode.calls] == ["1"]
+
+
+def test_an_episode_gives_the_span_of_each_turn():
+    assert Episode(mask=[0, 0, 1, 1, 0, 1]).turns() == [range(2, 4), range(5, 6)]

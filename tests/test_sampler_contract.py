@@ -16,8 +16,8 @@ from helpers import (
 )
 from transformers import AutoModelForCausalLM
 
+from nanotir.hardware import best_device
 from nanotir.policy import LoraPolicy
-from nanotir.ranks import best_device
 from nanotir.sampler import Request, TransformersSampler, VllmSampler
 
 PROMPT = [5, 6, 7, 8]

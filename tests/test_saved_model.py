@@ -15,7 +15,7 @@ from nanotir.files import locked_folder
 from nanotir.policy import Policy
 from nanotir.recipes import Config, get_recipe
 from nanotir.run.checkpoint import Checkpoint
-from nanotir.run.folder import RunLog
+from nanotir.run.folder import RunFolder
 from nanotir.run.saved_model import save_model
 from nanotir.tools import load_tools
 from nanotir.train import train
@@ -138,11 +138,11 @@ def test_zeros_in_the_middle_of_a_checkpoint_are_refused(tiny_model, tmp_path):
 
 def test_a_run_holds_its_folder_before_it_has_written_anything(tmp_path):
     out = str(tmp_path / "runs/new")
-    with RunLog(out, "a", "train") as first:
+    with RunFolder(out, "a", "train") as first:
         with pytest.raises(FileExistsError, match="a run is going on"):
-            RunLog(out, "b", "train")
+            RunFolder(out, "b", "train")
         first.start(Config())
-    with RunLog(out, "b", "train") as second, pytest.raises(ValueError, match="--seed was 0"):
+    with RunFolder(out, "b", "train") as second, pytest.raises(ValueError, match="--seed was 0"):
         second.check(replace(Config(), seed=1))
 
 

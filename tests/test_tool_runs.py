@@ -8,10 +8,10 @@ from helpers import read_jsonl, write_jsonl
 
 from nanotir.chat import call_message, named_call_message
 from nanotir.data import Problem
-from nanotir.flags import parse_config
 from nanotir.recipes import get_recipe
 from nanotir.rl.grading import judge
 from nanotir.rollout import Episode, ToolCall
+from nanotir.settings.flags import parse_config
 from nanotir.train import train
 
 SHOP = '''

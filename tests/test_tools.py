@@ -16,11 +16,11 @@ from helpers import END, ROOT, ScriptedSampler, read_jsonl, write_jsonl
 from nanotir.chat import PYTHON, named_call_message
 from nanotir.recipes import Config
 from nanotir.reporting.diagnose import diagnose
+from nanotir.rl.agent import load_chat
 from nanotir.rl.metrics import tool_use
 from nanotir.rollout import Agent, ToolCall, rollout
-from nanotir.run.agent import load_chat
 from nanotir.tools import load_tools
-from nanotir.user_code import fingerprint, load_function, tool_name
+from nanotir.user.loading import fingerprint, load_function, tool_name
 
 ANSWER = "\\boxed{42}" + END
 SOURCE = '''

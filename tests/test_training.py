@@ -28,7 +28,7 @@ from nanotir.readers.overlap import question_key
 from nanotir.recipes import Config
 from nanotir.rl.models import Models
 from nanotir.rollout import Agent, rollout
-from nanotir.run.folder import RunLog
+from nanotir.run.folder import RunFolder
 from nanotir.sampler import TransformersSampler
 from nanotir.sft import make_examples, sft
 from nanotir.train import backward, make_row, train_rl
@@ -253,7 +253,7 @@ def run_rl(taught, sandbox, folder, policy=None, **settings):
     policy = policy or Policy(model, torch.float32)
     cfg = replace(Config(problems_per_step=2, group_size=8, lr=1e-3), **settings)
     agent = Agent(chat, TransformersSampler(model), sandbox, max_tokens=150, max_calls=2)
-    log = RunLog(str(folder), "rl")
+    log = RunFolder(str(folder), "rl")
     log.start(cfg)
     torch.manual_seed(0)
     train_rl(policy, agent, [Problem("Q?", "42")], {}, log, cfg)

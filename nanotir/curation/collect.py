@@ -9,14 +9,14 @@ from nanotir.console import selection_summary, tally
 from nanotir.curation import teacher
 from nanotir.curation.inputs import distinct_problems
 from nanotir.curation.server import Server
+from nanotir.curation.sweep import Record, sweep, write_rows
 from nanotir.data import Problem, load_trajectories
 from nanotir.ranks import share, stoppable
 from nanotir.readers.messages import trajectory_from_row
-from nanotir.recipes import Config
+from nanotir.recipes import Config, resolve_again
+from nanotir.rl.agent import load_agent, load_chat, load_toolbox, start_sandbox
 from nanotir.rl.grading import Group, Verdict, judge_all, report_failures
-from nanotir.rl.sweep import Row, sweep, write_rows
 from nanotir.rollout import Episode, Stop
-from nanotir.run.agent import load_agent, load_chat, load_toolbox, start_sandbox, with_prompt_for
 from nanotir.sandbox import Sandbox
 
 STOPPED = "Stopped. The same command resumes."
@@ -31,7 +31,7 @@ _GRADER_FAILED = "the grader failed"
 
 def collect(args: argparse.Namespace, cfg: Config) -> None:
     problems, digest = distinct_problems(args.problems, args.limit, cfg)
-    cfg = with_prompt_for(problems, cfg, args.saved)
+    cfg = resolve_again(cfg, problems, args.resumed)
     examples = _example_messages(args.examples)
     # Each episode gives one outcome: its row, or {"dropped": the cause}.
     if args.base_url is None:
@@ -54,10 +54,14 @@ def collect(args: argparse.Namespace, cfg: Config) -> None:
 
 
 def _local_outcomes(
-    problems: list[Problem], digest: str, examples: list[Row], args: argparse.Namespace, cfg: Config
-) -> list[Row]:
+    problems: list[Problem],
+    digest: str,
+    examples: list[Record],
+    args: argparse.Namespace,
+    cfg: Config,
+) -> list[Record]:
 
-    def trajectories(group: Group) -> list[Row]:
+    def trajectories(group: Group) -> list[Record]:
         outcomes = []
         for episode, verdict in group.judged:
             if cause := _why_not_imitated(episode, needs_call=cfg.tool):
@@ -74,8 +78,8 @@ def _local_outcomes(
 
 
 def _served_outcomes(
-    problems: list[Problem], examples: list[Row], args: argparse.Namespace, cfg: Config
-) -> list[Row]:
+    problems: list[Problem], examples: list[Record], args: argparse.Namespace, cfg: Config
+) -> list[Record]:
     settings = {"model": cfg.model, "temperature": cfg.temperature, "extra_body": args.extra_body}
     server = Server(args.base_url, settings, args.retries, args.request_timeout)
     toolbox = load_toolbox(cfg)
@@ -90,7 +94,7 @@ def _served_outcomes(
 
 def _graded(
     attempts: list[tuple[Problem, teacher.Attempt]], sandbox: Sandbox, cfg: Config
-) -> list[Row]:
+) -> list[Record]:
     outcomes = []
     asked = []
     reasonings = []
@@ -112,7 +116,7 @@ def _graded(
     return outcomes
 
 
-def _example_messages(source: str | None) -> list[Row]:
+def _example_messages(source: str | None) -> list[Record]:
     if not source:
         return []
     messages = []
@@ -132,7 +136,7 @@ def _why_not_imitated(episode: Episode, needs_call: bool = True) -> str | None:
     return None
 
 
-def _outcome(problem: Problem, episode: Episode, verdict: Verdict, cfg: Config) -> Row:
+def _outcome(problem: Problem, episode: Episode, verdict: Verdict, cfg: Config) -> Record:
     """Return the row of a finished episode, or {"dropped": the cause}."""
     if verdict.failure:
         return {"dropped": _GRADER_FAILED}
@@ -144,7 +148,7 @@ def _outcome(problem: Problem, episode: Episode, verdict: Verdict, cfg: Config) 
     return row
 
 
-def _reads_back(row: Row) -> bool:
+def _reads_back(row: Record) -> bool:
     """Say whether SFT will find these same turns in the row, and no call that never ran."""
     try:
         loaded = trajectory_from_row(row)["messages"]
@@ -153,8 +157,8 @@ def _reads_back(row: Row) -> bool:
     return len(loaded) == len(row["messages"]) and "tool_calls" not in loaded[-1]
 
 
-def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Row:
-    row: Row = {"messages": _messages(problem, episode)}
+def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Record:
+    row: Record = {"messages": _messages(problem, episode)}
     # SFT grades a row again if it has an answer, and knows only the strict rule for maths. So an
     # episode that was graded by another rule goes without its answer.
     graded_strictly = problem.domain != "science" and not (cfg.reward_function or cfg.environment)
@@ -164,9 +168,9 @@ def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Row:
     return row
 
 
-def _messages(problem: Problem, episode: Episode) -> list[Row]:
+def _messages(problem: Problem, episode: Episode) -> list[Record]:
     """Return the episode as OpenAI-style messages, which belong to no call format."""
-    messages: list[Row] = [{"role": "user", "content": problem.question + episode.observation}]
+    messages: list[Record] = [{"role": "user", "content": problem.question + episode.observation}]
     for call in episode.calls:
         arguments = {"code": call.code} if call.name == PYTHON else call.arguments
         messages.append(named_call_message(call.prose, call.name, arguments))

@@ -14,12 +14,10 @@ from itertools import pairwise
 from typing import Any
 
 from nanotir.console import selection_summary, tally
+from nanotir.curation.sweep import write_rows
 from nanotir.data import Problem, choose_problems, load_problems
-from nanotir.readers.overlap import question_key, repeat_marks
+from nanotir.readers.overlap import Seen, is_repeat, mark_as_seen, question_key
 from nanotir.recipes import Config
-from nanotir.rl.sweep import write_rows
-
-_Marks = set[tuple[str, ...]]
 
 
 def mix_files(args: argparse.Namespace, cfg: Config) -> None:
@@ -60,14 +58,14 @@ def mix(
     several sources comes from the first one that draws it.
     """
     rng = random.Random(seed)
-    taken: _Marks = set()  # of the problems that are in the mix so far
+    taken: Seen = set()  # of the problems that are in the mix so far
     rows = []
     for name, problems, quota in sources:
         candidates, dropped = _candidates(problems, taken, held_out)
         wanted = quota or len(candidates)
         chosen = rng.sample(candidates, min(wanted, len(candidates)))
         for problem in chosen:
-            taken |= repeat_marks(problem.question, problem.answer)
+            mark_as_seen(problem, taken)
             rows.append(asdict(problem) | {"source": name})
 
         if len(candidates) > wanted:
@@ -80,7 +78,7 @@ def mix(
 
 
 def _candidates(
-    problems: list[Problem], taken: _Marks, held_out: list[Problem]
+    problems: list[Problem], taken: Seen, held_out: list[Problem]
 ) -> tuple[list[Problem], Counter[str]]:
     pairs_by_answer = defaultdict(list)
     for problem in held_out:
@@ -90,7 +88,7 @@ def _candidates(
     for problem in distinct:
         pairs = _word_pairs(problem.question)
         same_answer = pairs_by_answer[problem.answer]
-        if repeat_marks(problem.question, problem.answer) & taken:
+        if is_repeat(problem, taken):
             dropped["repeated"] += 1
         elif any(len(pairs & other) > min(len(pairs), len(other)) / 2 for other in same_answer):
             dropped["nearly one in an evaluation set"] += 1  # the same answer, and most words

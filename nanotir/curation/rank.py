@@ -19,9 +19,10 @@ from transformers import AutoTokenizer, Qwen2Model, Qwen2PreTrainedModel
 from nanotir.chat import PYTHON
 from nanotir.console import report_selection
 from nanotir.curation.inputs import right_trajectories
-from nanotir.ranks import best_device, compute_dtype, share
+from nanotir.curation.sweep import write_rows
+from nanotir.hardware import best_device, compute_dtype
+from nanotir.ranks import share
 from nanotir.recipes import Config
-from nanotir.rl.sweep import write_rows
 
 HEURISTIC = "words of reasoning per call, up to 100, times the share of calls with no error"
 

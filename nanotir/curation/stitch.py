@@ -17,8 +17,8 @@ from tqdm import tqdm
 from nanotir.chat import call_message
 from nanotir.console import report_selection
 from nanotir.curation.inputs import right_trajectories
+from nanotir.curation.sweep import write_rows
 from nanotir.recipes import Config
-from nanotir.rl.sweep import write_rows
 from nanotir.sandbox import Sandbox
 
 _Message = dict[str, Any]

@@ -20,11 +20,11 @@ from tqdm import tqdm
 
 from nanotir.chat.messages import PYTHON, checked_arguments, python_tool
 from nanotir.curation.server import FAILED, Fault, Message, Server, Turn, calls_as_sent
+from nanotir.curation.sweep import ProgressFile
 from nanotir.data import Problem
 from nanotir.files import Digest
 from nanotir.ranks import stop_if_asked
 from nanotir.recipes import Config
-from nanotir.rl.sweep import Progress
 from nanotir.rollout import ToolCall
 from nanotir.sandbox import Sandbox
 from nanotir.tools import Toolbox
@@ -101,7 +101,7 @@ class Teacher:
 
         # Grading comes later, so a fixed reward function may grade what is already paid for.
         inputs = str(Digest(["teacher", self._opening]))
-        progress = Progress(out, self._cfg, inputs, former_inputs=inputs, holds_grades=False)
+        progress = ProgressFile(out, self._cfg, inputs, former_inputs=inputs, holds_grades=False)
         finished = {entry["try"]: _restored(entry["attempt"]) for entry in progress.entries}
         if not finished.keys() <= planned.keys():
             progress.refuse("it holds episodes that these problems, --limit and --k leave out")
@@ -114,7 +114,7 @@ class Teacher:
         return [(problem, finished[key]) for key, problem in planned.items()]
 
     async def _play_all(
-        self, planned: dict[str, Problem], progress: Progress
+        self, planned: dict[str, Problem], progress: ProgressFile
     ) -> dict[str, Attempt]:
         """Play --sampler-batch episodes at a time, and record each as it ends."""
         finished: dict[str, Attempt] = {}

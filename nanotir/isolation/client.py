@@ -3,6 +3,7 @@
 Servers and workers end when the trainer's sockets close, as they do even on SIGKILL.
 """
 
+import atexit
 import contextlib
 import json
 import os
@@ -13,10 +14,12 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from . import macos, probe
 from .server import MAX_MESSAGE_BYTES
+
+_RunProbe = Callable[["Servers", str, int], str]
 
 _MATHS = ["numpy", "sympy"]
 _SCIPY = ["scipy.integrate", "scipy.optimize", "scipy.stats"]  # these bring most of the rest
@@ -37,12 +40,12 @@ _protections: dict[str, dict[str, bool]] = {}
 class Servers:
     """Three servers, which run `script` and differ in what they preload. Threads may share them.
 
-    `run` is the script's `_run`, which the probe goes through like any other call.
+    `run_probe` is the script's `_run_probe`, which sends the probe through like any other call.
     """
 
-    def __init__(self, script: str, run: Callable[..., Any]) -> None:
+    def __init__(self, script: str, run_probe: _RunProbe) -> None:
         script = os.path.abspath(script)
-        self._run = run
+        self._run_probe = run_probe
         # A small process forks in half the time, so code that needs no library has its own server.
         self._small = Server(script, [])
         self._with_maths = Server(script, _MATHS)
@@ -59,9 +62,7 @@ class Servers:
         probe.require_confinement(self.protections())
 
     def _output_of(self, code: str) -> str:
-        limits = {"timeout": 60, "max_output": 4096, "memory_mb": probe.MEMORY_MB}
-        result = self._run(self, code, stdin="", echo=False, **limits)
-        return result.stdout + result.stderr
+        return self._run_probe(self, code, probe.MEMORY_MB)
 
     def close(self) -> None:
         self._small.close()
@@ -75,6 +76,23 @@ class Servers:
         if any(name in code for name in _MATHS):
             return self._with_maths
         return self._small
+
+
+def shared_servers(script: str, run_probe: _RunProbe) -> Servers:
+    """Return the servers that every `run_python` in this process uses."""
+    if script not in _shared:
+        _shared.setdefault(script, Servers(script, run_probe))  # two threads must get the same
+    return _shared[script]
+
+
+def _close_shared() -> None:
+    for servers in _shared.values():
+        servers.close()
+
+
+_shared: dict[str, Servers] = {}
+os.register_at_fork(after_in_child=_shared.clear)  # a fork must not use its parent's sockets
+atexit.register(_close_shared)
 
 
 class Server:

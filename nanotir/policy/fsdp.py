@@ -25,7 +25,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from nanotir.ranks import RANK, RANKS, best_device, gather
+from nanotir.hardware import best_device
+from nanotir.ranks import RANK, RANKS, gather
 
 
 def shard(model: nn.Module, layers: Sequence[nn.Module], dtype: torch.dtype) -> None:
@@ -75,7 +76,7 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def own_shard(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """Return this rank's part of a sharded tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 

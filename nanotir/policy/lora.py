@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from nanotir.hardware import best_device
 from nanotir.policy.model import Policy, load_checked
-from nanotir.ranks import RANKS, best_device
+from nanotir.ranks import RANKS
 
 _LORA_ALPHA = 32  # an adapter is scaled by this over its rank, so one lr suits every rank
 _ADAPTER = "default"  # peft's name for a model's only adapter
@@ -45,6 +46,7 @@ class LoraPolicy(Policy):
         super().__init__(model, dtype, weight_decay, gradient_checkpointing, compile)
 
     def _load_model(self, name: str, dtype: torch.dtype) -> Any:
+        """Load the frozen weights in `dtype`, and put an adapter beside each linear layer."""
         from peft import LoraConfig, inject_adapter_in_model  # it takes seconds to import
 
         model = load_checked(name, dtype)
@@ -120,6 +122,7 @@ class LoraPolicy(Policy):
         return reference
 
     def score(self, *arguments: Any, **options: Any) -> tuple[Tensor, Any]:
+        """Score as `Policy` does. A policy from `without_adapter` switches the adapter off."""
         if self._uses_adapter:
             return super().score(*arguments, **options)
         for layer in self._adapted.values():

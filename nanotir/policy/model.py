@@ -22,10 +22,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from nanotir import model_checks
 from nanotir.errors import TrainingError
 from nanotir.files import read_json_object, write_atomically, write_json_object
-from nanotir.packing import Batch, use_tree_attention
+from nanotir.hardware import best_device
+from nanotir.packing import Batch
 from nanotir.policy import fsdp
+from nanotir.policy.attention import use_tree_attention
 from nanotir.policy.scorer import Scorer, check_compiler, compile_parts, score_packed
-from nanotir.ranks import RANK, best_device, on_rank_zero
+from nanotir.ranks import RANK, on_rank_zero
 
 _MAX_SKIPS = 3  # this many gradients in a row that are not finite end the training
 
@@ -82,14 +84,17 @@ class Policy:
         return load_checked(name, torch.float32)
 
     def _trained(self) -> dict[str, nn.Parameter]:
+        """Return the weights that the optimizer updates, by name."""
         return dict(self.model.named_parameters())
 
     def reset_optimizer(self, betas: tuple[float, float] = (0.9, 0.999)) -> None:
+        """Start a new AdamW, with no momentum. That also frees the memory of the old one."""
         self._optimizer = torch.optim.AdamW(
             self._trained().values(), betas=betas, weight_decay=self._weight_decay, fused=True
         )
 
     def set_betas(self, betas: tuple[float, float]) -> None:
+        """Change AdamW's betas, and keep its moments."""
         self._optimizer.param_groups[0]["betas"] = betas
 
     def score(
@@ -105,6 +110,7 @@ class Policy:
         return zeros.masked_scatter(batch.mask, logprobs), entropy
 
     def backward(self, loss: Tensor) -> None:
+        """Add the gradient of this rank's `loss` to the gradient so far."""
         fsdp.backward(self.loss_scaler.scale(loss))
 
     def step(self, lr: float, max_grad_norm: float) -> float:
@@ -114,7 +120,7 @@ class Policy:
         float16, they count only once the loss scale has fallen to 1.
         """
         if all(weight.grad is None for weight in self.model.parameters()):
-            return 0.0  # every advantage was 0
+            return 0.0  # there is no gradient, as while PPO's critic warms up
         scale = self.loss_scaler.get_scale()
         self.loss_scaler.unscale_(self._optimizer)
         norm = float(fsdp.whole(nn.utils.clip_grad_norm_(self.model.parameters(), max_grad_norm)))
@@ -133,10 +139,11 @@ class Policy:
 
     def is_sound(self) -> bool:
         """Say whether this rank's weights are finite, and no error has left a step half done."""
-        weights = (fsdp.own_shard(weight) for weight in self._trained().values())
+        weights = (fsdp.local_shard(weight) for weight in self._trained().values())
         return not self._is_stepping and all(weight.isfinite().all() for weight in weights)
 
     def _skip_update(self, norm: float, scale: float) -> None:
+        """Drop a gradient that is not finite, and give up if that keeps happening."""
         self._optimizer.zero_grad()
         if scale > max(1, self.loss_scaler.get_scale()):
             print(
@@ -200,6 +207,7 @@ class Policy:
         self.stored_in = str(folder)
 
     def _weights_to_save(self) -> dict[str, Tensor]:
+        """Gather every weight into rank 0's memory. The other ranks help, and get {}."""
         return {name: weight.cpu() for name, weight in self.weights() if RANK == 0}
 
 

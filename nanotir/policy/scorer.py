@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nanotir.grpo_tcr import token_logprobs
-from nanotir.packing import Batch, Branches, Row, make_batch
-from nanotir.ranks import best_device, gather
+from nanotir.hardware import best_device
+from nanotir.packing import Batch, Row, make_batch
+from nanotir.policy.attention import Branches
+from nanotir.ranks import gather
 
 LOGITS_CHUNK = 512  # tokens whose logits are made at one time
 _MAX_KEPT_LOGITS = 2**26  # so few (256 MiB) may all wait for the backward pass
@@ -56,6 +58,7 @@ class Scorer(nn.Module):
         return torch.cat(logprobs)[target_of_token], entropy
 
     def read_out(self, states: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        """Turn hidden states into logits, and those into log-probs by `token_logprobs`."""
         logits = self.model.get_output_embeddings()(states / self._logits_scaling)
         return token_logprobs(logits, *arguments)
 

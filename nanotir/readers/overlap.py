@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Collection
 from typing import Any
 
+Seen = set[tuple[str, ...]]  # what `mark_as_seen` has noted of some problems
+
 # White space, and the marks that LaTeX puts around maths: $ \( \) \[ \]
 _SPACES_AND_MATHS_MARKS = re.compile(r"\s|\$|\\[()\[\]]")
 _SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|\n+")
@@ -38,13 +40,37 @@ def is_among(question: str, keys: Collection[str]) -> bool:
     return bool(keys) and any(key in keys for key in inner_keys(question))
 
 
-def repeat_marks(question: str, answer: str) -> set[tuple[str, ...]]:
-    """Return what a repeat has one of. "1 2/3" and "12/3" share a key, but not their answer."""
-    return {(" ".join(question.split()),), (question_key(question), answer)}
+def is_held_out(problem: Any, keys: Collection[str]) -> bool:
+    """Say whether a `Problem` is one of the evaluation problems, which have these keys."""
+    return any(is_among(text, keys) for text in {problem.question, identity(problem)})
 
 
-def row_hash(row: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(row, sort_keys=True).encode()).hexdigest()
+def is_repeat(problem: Any, seen: Seen) -> bool:
+    """Say whether a `Problem` was seen: its text, or its question retyped with the same answer."""
+    return not seen.isdisjoint(_marks(problem))
+
+
+def mark_as_seen(problem: Any, seen: Seen) -> None:
+    seen |= _marks(problem)
+
+
+def _marks(problem: Any) -> Seen:
+    """Return a problem's text, and its key with its answer. A repeat shares one of the two.
+
+    The key alone would not do: "1 2/3" and "12/3" have the same key, but not the same answer.
+    """
+    text = identity(problem)
+    return {(" ".join(text.split()),), (question_key(text), problem.answer)}
+
+
+def identity(problem: Any) -> str:
+    """Return the text that tells a `Problem` from all others, which is usually its question.
+
+    An environment's problems may all have one question, so there it is a hash of the whole row.
+    """
+    if problem.row is None:
+        return problem.question
+    return hashlib.sha256(json.dumps(problem.row, sort_keys=True).encode()).hexdigest()
 
 
 def squeezed(text: str) -> str:

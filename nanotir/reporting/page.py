@@ -20,10 +20,9 @@ import jinja2
 from nanotir.console import cut_off_note
 from nanotir.files import read_json_lines, read_json_object, write_atomically
 from nanotir.recipes import Config
+from nanotir.reporting import compare
 from nanotir.reporting.diagnose import diagnose
-from nanotir.reporting.starts import changed_files
-from nanotir.rl import compare
-from nanotir.validation import fixed_settings, flag_name
+from nanotir.settings.fields import fixed_settings, flag_name
 
 _Line = dict[str, Any]  # a line of a JSON Lines file
 
@@ -134,7 +133,7 @@ def _describe(runs: list[_Run], colour: str, baseline: list[_Run]) -> dict[str, 
     flags = [f"{flag_name(name)} {ours[name]}" for name in ours if ours[name] != theirs[name]]
     code_changes = []
     for before, start in pairwise(baseline[0].starts[:1] + runs[0].starts):
-        if files := changed_files(before, start):
+        if files := compare.changed_files(before, start):
             is_resume = start is not runs[0].starts[0]
             code_changes.append(start | {"files": files, "before": before, "is_resume": is_resume})
     return {

@@ -5,12 +5,9 @@
 
 import inspect
 import math
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,19 +15,18 @@ from tqdm import tqdm
 
 from nanotir.chat import PYTHON
 from nanotir.data import Problem
-from nanotir.environment import Environment
 from nanotir.errors import TrainingError
-from nanotir.ranks import own_cores, stop_if_asked
+from nanotir.hardware import cores_per_rank
 from nanotir.recipes import Config
 from nanotir.reward import grade, outcome_reward
 from nanotir.rollout import Episode
 from nanotir.sandbox import Sandbox
-from nanotir.user_code import load_function
-from nanotir.user_thread import OutOfTime, user_thread
+from nanotir.stopping import received_signal
+from nanotir.user.environment import Environment
+from nanotir.user.loading import load_function
+from nanotir.user.time_limits import FIRST_TIMEOUTS, OutOfTime, main_thread_limit, user_thread
 
 RewardFunction = Callable[[Problem, Episode], bool | float]
-
-FIRST_TIMEOUTS = 3  # if a batch begins with this many, its other episodes are not tried
 
 
 class RewardOutage(TrainingError):
@@ -50,16 +46,19 @@ class Verdict:
         return self.outcome >= 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     """A problem's episodes with their verdicts, which are kept because grading can be slow."""
 
     problem: Problem
     episodes: list[Episode]
     verdicts: list[Verdict]
+    # In RL, each episode's "reward" and its terms. They are computed once, and logged from here.
+    reward_terms: list[dict[str, float]] = field(default_factory=list)
 
     @property
     def judged(self) -> list[tuple[Episode, Verdict]]:
+        """Each episode with its verdict."""
         return list(zip(self.episodes, self.verdicts, strict=True))
 
     @property
@@ -78,7 +77,11 @@ def as_groups(problems: list[Problem], judged: list[tuple[Episode, Verdict]]) ->
 
 
 class Grader:
-    """Grades an episode of each of `problems`: ours at once, while others are still generated."""
+    """Grades one episode of each of `problems`.
+
+    Our grader starts on an episode as soon as it is added, while others are still being sampled.
+    The user's function waits for `results`, since it must run on the main thread.
+    """
 
     def __init__(
         self,
@@ -90,14 +93,8 @@ class Grader:
         self._problems = problems
         self._sandbox = sandbox
         self._cfg = cfg
-        # If the user's code grades, it has a function for each episode.
-        own = (
-            load_function("--reward-function", cfg.reward_function) if cfg.reward_function else None
-        )
-        self._own: list[RewardFunction] = [partial(one.reward, own) for one in environments]
-        if own and not environments:
-            self._own = [partial(_awaited, own, cfg.reward_timeout)] * len(problems)
-        self._threads = ThreadPoolExecutor(own_cores())  # our graders wait for other processes
+        self._user_rewards = _user_rewards(len(problems), environments, cfg)
+        self._threads = ThreadPoolExecutor(cores_per_rank())  # our graders wait for other processes
         self._episodes: dict[int, Episode] = {}
         self._verdicts: dict[int, Future[Verdict]] = {}
 
@@ -108,24 +105,41 @@ class Grader:
         self._threads.shutdown(cancel_futures=True)
 
     def add(self, place: int, episode: Episode) -> None:
+        """Take the finished episode of `problems[place]`."""
         self._episodes[place] = episode
-        if not self._own:
+        if not self._user_rewards:
             self._verdicts[place] = self._threads.submit(
                 judge, self._problems[place], episode, self._sandbox, wrong=self._cfg.wrong_reward
             )
 
     def results(self) -> list[tuple[Episode, Verdict]]:
+        """Wait for every verdict, and return each episode with its verdict, in order."""
         places = range(len(self._problems))
         episodes = [self._episodes[place] for place in places]
-        if not self._own:
+        if not self._user_rewards:
             verdicts = [self._verdicts[place].result() for place in places]
         else:
-            asked = list(zip(self._problems, episodes, self._own, strict=True))
+            asked = list(zip(self._problems, episodes, self._user_rewards, strict=True))
             verdicts = _judge_in_turn(asked, self._sandbox, self._cfg)
         return list(zip(episodes, verdicts, strict=True))
 
 
+def _user_rewards(
+    episodes: int, environments: Sequence[Environment], cfg: Config
+) -> list[RewardFunction]:
+    """Return the user's function that grades each episode, or [] if our grader does that."""
+    function = None
+    if cfg.reward_function:
+        function = load_function("--reward-function", cfg.reward_function)
+    if environments:
+        return [partial(environment.reward, function) for environment in environments]
+    if function:
+        return [partial(_awaited, function, cfg.reward_timeout)] * episodes
+    return []
+
+
 def judge_all(asked: list[tuple[Problem, Episode]], sandbox: Sandbox, cfg: Config) -> list[Verdict]:
+    """Grade episodes that have all ended already."""
     with Grader([problem for problem, _ in asked], sandbox, cfg) as grader:
         for place, (_, episode) in enumerate(asked):
             grader.add(place, episode)
@@ -139,11 +153,12 @@ def _judge_in_turn(
     too_slow = Verdict(cfg.wrong_reward, f"it took over --reward-timeout {cfg.reward_timeout:g}")
     verdicts: list[Verdict] = []
     for problem, episode, reward_function in asked:
-        stop_if_asked()  # the last call may have caught the KeyboardInterrupt
+        if received_signal():  # the last call may have caught the KeyboardInterrupt
+            raise KeyboardInterrupt
         if verdicts == [too_slow] * FIRST_TIMEOUTS:  # an outage, and the rest would take hours
             return [too_slow] * len(asked)
         try:
-            with _time_limit(cfg.reward_timeout):
+            with main_thread_limit(cfg.reward_timeout):
                 verdict = judge(problem, episode, sandbox, reward_function, cfg.wrong_reward)
         except OutOfTime:
             verdict = too_slow
@@ -151,45 +166,19 @@ def _judge_in_turn(
     return verdicts
 
 
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    """Raise OutOfTime in the block after this long. Only the main thread can be interrupted."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    is_over = threading.Event()
-
-    def interrupt(_number: int, _frame: Any) -> None:
-        if not is_over.is_set():
-            raise OutOfTime
-
-    def watch(thread_id: int) -> None:
-        while not is_over.wait(seconds):  # again, if a bare `except:` has swallowed the first
-            signal.pthread_kill(thread_id, signal.SIGURG)
-
-    # The function may use SIGALRM itself, as math-verify does. SIGURG is harmless if it is late.
-    previous = signal.signal(signal.SIGURG, interrupt)
-    try:
-        threading.Thread(target=watch, args=[threading.get_ident()], daemon=True).start()
-        yield
-    finally:
-        is_over.set()
-        signal.signal(signal.SIGURG, previous)
-
-
 def judge(
     problem: Problem,
     episode: Episode,
     sandbox: Sandbox,
-    own: RewardFunction | None = None,  # the user's reward function
+    user_reward: RewardFunction | None = None,
     wrong: float = -1.0,
 ) -> Verdict:
     """Return a verdict on one episode. If the grader fails, the episode counts as wrong."""
-    if own is None and problem.tests is None:
+    if user_reward is None and problem.tests is None:
         return _judge_answer(problem, episode, wrong)
     try:
-        if own is not None:
-            return _as_verdict(own(problem, episode), wrong)
+        if user_reward is not None:
+            return _as_verdict(user_reward(problem, episode), wrong)
         return _judge_program(problem, episode, sandbox, wrong)
     except (Exception, SystemExit) as error:  # one odd row must not end a run of days
         return Verdict(wrong, f"{type(error).__name__}: {error}")
@@ -208,6 +197,7 @@ def report_failures(verdicts: list[Verdict], cfg: Config) -> None:
 
 
 def _awaited(function: RewardFunction, timeout: float, problem: Problem, episode: Episode) -> Any:
+    """Call the user's reward function, and wait for its result if it is async."""
     score = function(problem, episode)
     if inspect.isawaitable(score):
         return user_thread().submit(lambda: score, timeout).result()
@@ -215,6 +205,7 @@ def _awaited(function: RewardFunction, timeout: float, problem: Problem, episode
 
 
 def _judge_answer(problem: Problem, episode: Episode, wrong: float) -> Verdict:
+    """Grade the boxed answer of a maths or science problem."""
     failures: list[str] = []
     correct = grade(
         episode.reply, problem.answer, domain=problem.domain, on_failure=failures.append
@@ -225,6 +216,7 @@ def _judge_answer(problem: Problem, episode: Episode, wrong: float) -> Verdict:
 
 
 def _judge_program(problem: Problem, episode: Episode, sandbox: Sandbox, wrong: float) -> Verdict:
+    """Run a code problem's tests on the episode's program."""
     # If the reply holds no program, the last that the model ran is graded. As among the reply's own
     # blocks, a call that only uses an earlier one's function is no new program.
     blocks = [f"```python\n{call.code}\n```\n" for call in episode.calls if call.name == PYTHON]
@@ -234,6 +226,7 @@ def _judge_program(problem: Problem, episode: Episode, sandbox: Sandbox, wrong: 
 
 
 def _as_verdict(score: Any, wrong: float) -> Verdict:
+    """Read what the user's reward function has returned: right or wrong, or a score."""
     if type(score).__name__ in ("bool", "bool_"):  # numpy has a bool type too
         return Verdict(outcome_reward(bool(score), wrong))
     if not math.isfinite(score):

@@ -4,7 +4,7 @@ A value of None means that there was nothing to average.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
@@ -15,13 +15,11 @@ from torch import Tensor
 
 from nanotir.chat import PYTHON, Chat
 from nanotir.data import Problem
-from nanotir.packing import MicroBatch
+from nanotir.packing import MicroBatch, Row
 from nanotir.ranks import gather
 from nanotir.recipes import Config
 from nanotir.rl.grading import Group, Verdict
 from nanotir.rollout import Episode
-
-RewardTerms = Callable[[Episode, Verdict, Config], dict[str, float]]  # train.py's `reward_terms`
 
 _GROUPS_SAVED = 8  # of each step, in episodes/
 _MALFORMED = "malformed-call"  # counted as a tool; no function can have this name
@@ -35,12 +33,14 @@ class UpdateStats:
         self._parts: list[dict[str, float]] = []
 
     def add(self, micro: MicroBatch, logprobs: Tensor, loss_stats: dict[str, float]) -> None:
+        """Note one micro-batch's numbers: those of its loss, and its gap to the sampler."""
         gaps = (logprobs.detach() - micro.column("sampler_logprobs"))[micro.batch.mask].abs()
         means = {"logprob_gap": gaps.mean(), **loss_stats}
         numbers = {name: torch.as_tensor(mean).item() for name, mean in means.items()}
         self._parts.append(numbers | {"tokens": len(gaps)})
 
     def over_all_ranks(self) -> dict[str, float]:
+        """Return the means over every rank's micro-batches. All ranks must call this."""
         parts = [part for parts in gather(self._parts) for part in parts]
         return _token_means(parts) | {"tokens": self._total_tokens}
 
@@ -56,17 +56,17 @@ def _token_means(parts: list[dict[str, float]]) -> dict[str, float]:
 
 
 def _names_in(parts: list[dict[str, float]]) -> list[str]:
+    """Return every key of these dicts once, in the order in which they first come."""
     return list(dict.fromkeys(name for part in parts for name in part))
 
 
-def rollout_metrics(groups: list[Group], reward_terms: RewardTerms, cfg: Config) -> dict[str, Any]:
+def rollout_metrics(groups: list[Group], cfg: Config) -> dict[str, Any]:
     """Sum up a step's episodes. Pass the filter's dropped groups too, or accuracy cannot move."""
     all_terms = []
     has_equal_rewards = []
     for group in groups:
-        group_terms = [reward_terms(episode, verdict, cfg) for episode, verdict in group.judged]
-        all_terms += group_terms
-        distinct_rewards = {terms["reward"] for terms in group_terms}
+        all_terms += group.reward_terms
+        distinct_rewards = {terms["reward"] for terms in group.reward_terms}
         has_equal_rewards.append(len(distinct_rewards) == 1)
 
     metrics: dict[str, Any] = {}
@@ -172,24 +172,18 @@ def episode_record(
     }
 
 
-def step_records(
-    chat: Chat,
-    batch: list[Group],
-    rows: Sequence[Mapping[str, Any]],
-    reward_terms: RewardTerms,
-    cfg: Config,
-) -> Iterator[Any]:
+def step_records(chat: Chat, groups: list[Group], rows: Sequence[Row]) -> Iterator[Any]:
     """Yield the episodes of the first few groups in full. `rows` has one for each episode."""
     remaining_rows = iter(rows)
-    for number, group in enumerate(batch[:_GROUPS_SAVED]):
-        for episode, verdict in group.judged:
+    for number, group in enumerate(groups[:_GROUPS_SAVED]):
+        for (episode, verdict), terms in zip(group.judged, group.reward_terms, strict=True):
             row = next(remaining_rows)
             record = episode_record(chat, group.problem, episode, verdict)
             record["accuracy"] = float(verdict.correct)
             record["group"] = number
             record["advantage"] = sum(row["advantages"]) / max(1, sum(row["mask"]))  # the mean
             record["trained"] = any(row["mask"])
-            yield record | reward_terms(episode, verdict, cfg)
+            yield record | terms
 
 
 def _accuracy(groups: Sequence[Group]) -> float:

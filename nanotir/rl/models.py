@@ -9,14 +9,17 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from nanotir.chat import Chat
+from nanotir.hardware import compute_dtype
 from nanotir.packing import Row, make_batch, micro_batches
 from nanotir.policy import LoraPolicy, Policy
 from nanotir.policy.scorer import Scorer
-from nanotir.ranks import compute_dtype, gather
+from nanotir.ranks import gather
 from nanotir.recipes import Config
 
 
 class _ValueScorer(Scorer):
+    """The critic's forward pass, whose output layer gives one value in place of the logits."""
+
     def __init__(self, model: Any) -> None:
         head = nn.Linear(model.config.get_text_config().hidden_size, 1, bias=False)
         nn.init.zeros_(head.weight)  # the same on every rank, and no opinion yet
@@ -45,6 +48,7 @@ class Models:
 
 
 def load_policy(model: str, cfg: Config) -> Policy:
+    """Load the model that is to be trained, with a LoRA adapter if `cfg` asks for one."""
     settings = (model, compute_dtype(cfg.dtype), cfg.weight_decay, cfg.gradient_checkpointing)
     try:
         if cfg.lora_rank:
@@ -70,7 +74,11 @@ def check_can_stop(policy: Policy, chat: Chat) -> None:
     # Score a few of them in the end token's place. A model that has learnt it prefers it by far.
     others = [twin for twin in twins if twin not in chat.stop_ids][:8]
     rows = [Row(tokens=[*tokens[:-1], last], mask=mask) for last in (tokens[-1], *others)]
-    if others and policy.score(make_batch(rows))[0][:, -1].softmax(dim=0)[0] < 0.9:
+    if not others:
+        return
+    logprobs, _ = policy.score(make_batch(rows))
+    end_tokens_share = logprobs[:, -1].softmax(dim=0)[0]
+    if end_tokens_share < 0.9:
         raise ValueError(
             f"this model was never trained on {chat.decode(tokens[-1:])}, which ends a turn, and "
             "LoRA cannot teach it. Pass --plain-dialogue or --lora-rank None."

@@ -103,9 +103,11 @@ class Checkpoint:
             self.save(hurry=error_type is KeyboardInterrupt)
 
     def _is_sound(self) -> bool:
+        """Say whether every rank's weights are fit to be saved."""
         return all(gather(all(model.is_sound() for model in self._models)))
 
     def _restore(self, progress: dict[str, Any]) -> None:
+        """Load the newest save into the models, and take its step and notes."""
         folder = self._folder / str(self._number)
         self.notes = _read_notes(folder)
         for damage in gather(_find_damage(folder)):
@@ -123,6 +125,7 @@ class Checkpoint:
         print(f"Resuming {self._stage.upper()} after step {self.step}")
 
     def _write_tensors(self, folder: Path, hurry: bool) -> None:
+        """Write this rank's shards of the weights and of the optimizer's state."""
         gather(None)  # rank 0 has cleared away what a kill may have left there
         try:
             self._transfer(save, storage_writer=FileSystemWriter(folder, sync_files=not hurry))
@@ -130,6 +133,7 @@ class Checkpoint:
             raise OSError(_cause(error)) from error
 
     def _write_progress(self, folder: Path) -> None:
+        """Write notes.pt and progress.json, and wait until they have reached the disk."""
         scales = [model.loss_scaler.state_dict() for model in self._models]
         notes = io.BytesIO()  # on a full disk, torch's own writer would raise no OSError
         torch.save(self.notes | {"loss_scales": scales}, notes)
@@ -146,12 +150,18 @@ class Checkpoint:
                 shutil.rmtree(folder)
 
     def _transfer(self, save_or_load: Callable[..., Any], **place: Any) -> None:
+        """Call torch's `save` or `load` on this rank's shards of every model."""
         state: dict[str, Any] = self._policy.state()
         if self._critic is not None:
             state["critic"] = self._critic.state()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")  # as we asked
             save_or_load(state, no_dist=RANKS == 1, **place)
+
+
+def is_due(step: int, every: int | None) -> bool:
+    """Say whether something that happens `every` so many steps, or never, happens at this one."""
+    return every is not None and step % every == 0
 
 
 def read_progress(run_folder: Path) -> dict[str, Any]:
@@ -197,12 +207,14 @@ def _find_damage(folder: Path) -> str | None:
 
 
 def _check_archive(file: Path | io.BytesIO) -> None:
+    """Raise ValueError if a checksum in this zip archive is wrong."""
     with zipfile.ZipFile(file) as archive:
         if archive.testzip():
             raise ValueError("its checksum is wrong")
 
 
 def _read_notes(folder: Path) -> dict[str, Any]:
+    """Read a save's notes, in today's format or in an older one."""
     old_file = migration.old_notes_file(folder)
     file = old_file or folder / "notes.pt"
     try:
@@ -221,6 +233,7 @@ def _saves(run_folder: Path) -> dict[int, Path]:
 
 
 def _damaged(path: Path, cause: str) -> str:
+    """Return the message for a damaged file of a checkpoint."""
     return (
         f"{path} is damaged ({cause}). Restore it from a copy. Or start a new run, with a new "
         "--out, and as --model the newest model that this run has kept."

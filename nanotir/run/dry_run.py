@@ -14,7 +14,7 @@ from nanotir.graders import is_readable
 from nanotir.model_checks import without_weights
 from nanotir.packing import Row
 from nanotir.recipes import Config
-from nanotir.run.agent import choose_sampler, episode_tokens
+from nanotir.rl.agent import choose_sampler, episode_tokens
 from nanotir.run.memory import Workload, planned_dtype, print_memory_plans, print_verdict
 from nanotir.sampler.vllm_setup import why_not_vllm
 from nanotir.sandbox import Sandbox
@@ -28,6 +28,7 @@ _IMPORT = re.compile(r'(?:^|\\n|": ")\s*(?:import (\w+)|from (\w+)[\w.]* import 
 def dry_run(
     cfg: Config, chat: Chat, problems: list[Problem], held_out: list[Problem], examples: list[Row]
 ) -> None:
+    """Show a prompt, check the gold answers and the imports, and print the memory plan."""
     # These two also refuse what the real run would refuse.
     longest_episode = episode_tokens(cfg, chat, held_out)
     sampler_here = choose_sampler(cfg)
@@ -64,6 +65,7 @@ def _sample(items: list[Any]) -> list[Any]:
 
 
 def _check_gold(name: str, problems: list[Problem]) -> None:
+    """Say how many of a sample of the gold answers the grader can read."""
     answers = [problem.answer for problem in problems if problem.answer and not problem.row]
     if not answers:
         return

@@ -18,12 +18,11 @@ import platform
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -40,17 +39,16 @@ from nanotir.files import (
 )
 from nanotir.ranks import RANK, gather, on_rank_zero
 from nanotir.recipes import Config
-from nanotir.reporting.starts import record_start
-from nanotir.run.progress import show_step
-from nanotir.user_code import fingerprints
-from nanotir.validation import changed_settings, flag_name
-
-Track = Callable[[str, int, dict[str, Any]], None]  # the type of `RunLog.track`
+from nanotir.reporting.step_line import show_step
+from nanotir.run import trackers
+from nanotir.run.starts import record_start
+from nanotir.settings.fields import changed_settings, flag_name
+from nanotir.user.loading import fingerprints
 
 _PACKAGES = ("torch", "transformers", "accelerate", "math-verify")
 
 
-class RunLog:
+class RunFolder:
     """Reads and writes the run folder `out`, or a new one under runs/ that is called after `name`.
 
     `out` must be empty, or hold a run of the same `script`, which is then resumed. Nothing is
@@ -63,8 +61,8 @@ class RunLog:
         with ExitStack() as on_failure:
             on_failure.push(self._lock)
             # First the lock, so that what we then find in the folder stays true.
-            self.folder: Path = gather(on_rank_zero(lambda: self._take_folder(out, name)))[0]
-            self.saved = read_json_object(self.folder / "config.json")  # if resuming
+            self.path: Path = gather(on_rank_zero(lambda: self._take_folder(out, name)))[0]
+            self.saved = read_json_object(self.path / "config.json")  # if resuming
             self._refuse_other_runs()
             on_failure.pop_all()
         self._shown_findings: set[str] = set()
@@ -74,13 +72,14 @@ class RunLog:
         self._trackers: list[Any] = []
 
     def _refuse_other_runs(self) -> None:
+        """Refuse a folder that holds anything but a run that this script can resume."""
         if self.saved.get("format_version", 0) > migration.FORMAT_VERSION:
-            raise ValueError(f"a newer nanotir wrote {self.folder}. Upgrade, or pass a new --out.")
+            raise ValueError(f"a newer nanotir wrote {self.path}. Upgrade, or pass a new --out.")
         is_resumed = self._script and self.saved.get("script") == self._script
-        is_in_use = any(entry.suffix != ".partial" for entry in self.folder.glob("*"))
+        is_in_use = any(entry.suffix != ".partial" for entry in self.path.glob("*"))
         if is_in_use and not is_resumed:  # a .partial is only what a kill has left
             raise FileExistsError(
-                f"{self.folder} is in use, and a run is never overwritten. Pass a new --out."
+                f"{self.path} is in use, and a run is never overwritten. Pass a new --out."
             )
 
     def load(self, setting: str, cfg: Config) -> dict[str, list[Any]]:
@@ -104,9 +103,7 @@ class RunLog:
 
     def check(self, cfg: Config) -> None:
         """Refuse to resume with other settings, other code, or other data than was loaded."""
-        for tracker in cfg.trackers:
-            if find_spec(tracker) is None:
-                raise ValueError(f"--trackers {tracker} needs its package: pip install {tracker}")
+        trackers.check_trackers(cfg)
         self._code = fingerprints(*cfg.tools, cfg.environment, cfg.reward_function)
         if not self.saved:
             return
@@ -118,48 +115,51 @@ class RunLog:
                 changed.append(f"{flag_name(setting)} held other rows")
         if changed:
             raise ValueError(
-                f"cannot resume {self.folder}: {'; '.join(changed)}. "
+                f"cannot resume {self.path}: {'; '.join(changed)}. "
                 "Use the run's own settings (see its config.json), or pass a new --out."
             )
         for entry, old_hash in self.saved.get("code", {}).items():
             if self._code.get(entry) != old_hash and not cfg.accept_edits:
                 raise ValueError(
-                    f"cannot resume {self.folder}: the code of {entry} has changed. Undo that, or "
+                    f"cannot resume {self.path}: the code of {entry} has changed. Undo that, or "
                     "pass --accept-edits to go on with the new code, or pass a new --out."
                 )
         self.read_eval()  # if one of these is damaged, that should show before any work
-        _read_steps(self.folder / "evals.jsonl")
-        if self._is_extended(cfg) and not any(self.folder.glob("checkpoint/[0-9]*")):
+        _read_steps(self.path / "evals.jsonl")
+        if self._is_extended(cfg) and not any(self.path.glob("checkpoint/[0-9]*")):
             raise ValueError(
-                f"{self.folder} has lost its checkpoint, so it cannot go on. Start a new run from "
-                f"it: --model {self.folder / 'model'} --trajectories None, with a new --out."
+                f"{self.path} has lost its checkpoint, so it cannot go on. Start a new run from "
+                f"it: --model {self.path / 'model'} --trajectories None, with a new --out."
             )
 
     def check_rewind(self, step: int) -> None:
         """Refuse to go back to this RL step, if the log shows that a later one had been saved."""
-        steps = _read_steps(self.folder / "metrics.jsonl")
+        steps = _read_steps(self.path / "metrics.jsonl")
         if not steps or not self.saved["save_every"]:
             return
         most_unsaved = min(self.saved["save_every"], self.saved["keep_every"] or math.inf)
         if steps[-1]["step"] > step + most_unsaved:
             raise ValueError(
-                f"{self.folder} has reached RL step {steps[-1]['step']}, but the checkpoint of "
+                f"{self.path} has reached RL step {steps[-1]['step']}, but the checkpoint of "
                 "that is gone, and going on would overwrite those steps. Put checkpoint/ back, or "
                 "start a new run, with a new --out, from a model that this one has kept."
             )
 
     def has_finished_rl(self, cfg: Config) -> bool:
-        return (self.folder / "model").exists() and not self._is_extended(cfg)
+        """Say whether the final model is saved, and `cfg` asks for no more steps than it had."""
+        return (self.path / "model").exists() and not self._is_extended(cfg)
 
     def start(self, cfg: Config, guarded: dict[str, bool] | None = None) -> None:
         """Begin the run, or take it up again. Record the settings and the sandbox's guards."""
         gather(None)  # wait until every rank has checked the folder as it was
         if RANK == 0:
-            (self.folder / "episodes").mkdir(parents=True, exist_ok=True)
+            (self.path / "episodes").mkdir(parents=True, exist_ok=True)
             if self._is_extended(cfg):
                 self._keep_old_end(self.saved["steps"])
             before = self.saved.get("sandbox", {})  # a guard counts only if every start had it
-            guarded = {name: on and before.get(name, True) for name, on in (guarded or {}).items()}
+            guards = {}
+            for name, is_on in (guarded or {}).items():
+                guards[name] = is_on and before.get(name, True)
             run_id = self.saved.get("id", uuid.uuid4().hex)
             versions = {package: version(package) for package in _PACKAGES}
             config = {
@@ -167,69 +167,63 @@ class RunLog:
                 "versions": {"python": platform.python_version()} | versions,
                 "data": self.digests,
                 "code": self._code,
-                "sandbox": guarded,
+                "sandbox": guards,
                 "script": self._script,
                 "id": run_id,
                 **asdict(cfg),
             }
-            write_json_object(self.folder / "config.json", config)
-            record_start(self.folder)
+            write_json_object(self.path / "config.json", config)
+            record_start(self.path)
             if cfg.trackers:
-                self._trackers = _start_trackers(cfg, self.folder, str(run_id))
+                self._trackers = trackers.start_trackers(cfg, self.path, str(run_id))
         gather(None)  # wait until the folder is ready
 
     def expect_edit(self, *entries: str | None) -> None:
         """Let the run resume although the code of each "FILE.py:NAME" will have changed."""
         if RANK == 0:
-            config = read_json_object(self.folder / "config.json")
+            config = read_json_object(self.path / "config.json")
             for entry in entries:
                 config["code"].pop(entry, None)
-            write_json_object(self.folder / "config.json", config)
+            write_json_object(self.path / "config.json", config)
 
     def rewind(self, step: int) -> None:
         """Forget the lines after `step`: a killed run does those steps again."""
-        for file in (self.folder / "metrics.jsonl", self.folder / "evals.jsonl"):
+        for file in (self.path / "metrics.jsonl", self.path / "evals.jsonl"):
             if RANK == 0 and file.exists():
                 kept = [line for line in read_json_lines(file) if line["step"] <= step]
                 write_json_lines(file, kept)
 
     def write_step(self, metrics: dict[str, Any], cfg: Config) -> None:
+        """Add an RL step's line to metrics.jsonl, and print it."""
         self.track("rl", metrics["step"], metrics)
         if RANK == 0:
-            append_json_line(self.folder / "metrics.jsonl", metrics)
-            show_step(read_json_lines(self.folder / "metrics.jsonl"), cfg, self._shown_findings)
+            append_json_line(self.path / "metrics.jsonl", metrics)
+            show_step(read_json_lines(self.path / "metrics.jsonl"), cfg, self._shown_findings)
 
     def write_step_eval(self, step: int, scores: dict[str, Any]) -> None:
+        """Add the held-out scores after an RL step to evals.jsonl."""
         self.track("eval", step, scores)
         if RANK == 0:
-            append_json_line(self.folder / "evals.jsonl", {"step": step, **scores})
+            append_json_line(self.path / "evals.jsonl", {"step": step, **scores})
 
     def track(self, section: str, step: int, values: dict[str, Any]) -> None:
-        """Send the numbers among `values`, and those of each of their "sets", to the trackers."""
-        numbers = {}
-        for name, value in (values | {"step": step}).items():
-            if isinstance(value, int | float):
-                numbers[f"{section}/{name}"] = value
-        for tracker in self._trackers:
-            if tracker.name == "wandb":  # its own step may never fall, and each stage counts anew
-                tracker.run.define_metric(f"{section}/*", step_metric=f"{section}/step")
-            tracker.log(numbers, step=None if tracker.name == "wandb" else step)
-        for name, scores in values.get("sets", {}).items():
-            self.track(f"{section}-{name.rpartition('/')[2]}", step, scores)
+        """Send the numbers among `values` to the --trackers, if there are any."""
+        trackers.send(self._trackers, section, step, values)
 
     def read_eval(self) -> dict[str, Any]:
-        return read_json_object(self.folder / "eval.json")
+        """Return the held-out scores of each stage that has some."""
+        return read_json_object(self.path / "eval.json")
 
     def write_eval(self, scores: dict[str, Any]) -> None:
         if RANK == 0:
-            write_json_object(self.folder / "eval.json", scores)
+            write_json_object(self.path / "eval.json", scores)
 
     def write_episodes(self, name: str, records: Iterable[dict[str, Any]]) -> None:
         """Save records, as `episode_record` makes them, under `name`."""
         if RANK == 0:
-            write_json_lines(self.folder / "episodes" / f"{name}.jsonl", records)
+            write_json_lines(self.path / "episodes" / f"{name}.jsonl", records)
 
-    def __enter__(self) -> "RunLog":
+    def __enter__(self) -> "RunFolder":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -240,25 +234,25 @@ class RunLog:
     def _is_extended(self, cfg: Config) -> bool:
         """Say whether the folder holds a finished run, and `cfg` asks for more steps."""
         has_more_steps = cfg.steps > self.saved.get("steps", cfg.steps)
-        return has_more_steps and ((self.folder / "model").exists() or "rl" in self.read_eval())
+        return has_more_steps and ((self.path / "model").exists() or "rl" in self.read_eval())
 
     def _keep_old_end(self, step: int) -> None:
         """File the final scores, episodes and model of an extended run under their `step`."""
         # A kill may come between any two of these moves, so each can be done again.
-        episodes = self.folder / "episodes" / "eval-rl.jsonl"
+        episodes = self.path / "episodes" / "eval-rl.jsonl"
         if episodes.exists():
             episodes.replace(episodes.with_name(f"eval-step-{step:04d}.jsonl"))
 
         scores = self.read_eval()
         if "rl" in scores:
             final_scores = scores.pop("rl")
-            evals = read_json_lines(self.folder / "evals.jsonl")
+            evals = read_json_lines(self.path / "evals.jsonl")
             if not any(line["step"] == step for line in evals):
                 evals.append({"step": step, **final_scores})
-                write_json_lines(self.folder / "evals.jsonl", evals)
+                write_json_lines(self.path / "evals.jsonl", evals)
             self.write_eval(scores)
 
-        model, kept_model = self.folder / "model", self.folder / f"step-{step}"
+        model, kept_model = self.path / "model", self.path / f"step-{step}"
         if model.exists():
             shutil.rmtree(kept_model, ignore_errors=True)  # --keep-every saved the same weights
             model.rename(kept_model)
@@ -278,25 +272,12 @@ class RunLog:
 
 
 def all_rows(rows_by_source: dict[str, list[Any]]) -> list[Any]:
+    """Join what `RunFolder.load` has read from each source into one list."""
     return [row for rows in rows_by_source.values() for row in rows]
 
 
-def _start_trackers(cfg: Config, folder: Path, run_id: str) -> list[Any]:
-    from accelerate import Accelerator  # slow to import, and most runs have no tracker
-
-    wandb_options = {
-        "name": folder.name,
-        "id": run_id,  # a resumed run has the same id, so its curves go on
-        "resume": "allow",
-        "dir": folder,
-        "config": asdict(cfg),
-    }
-    accelerator = Accelerator(log_with=list(cfg.trackers), project_dir=str(folder))
-    accelerator.init_trackers("nanotir", init_kwargs={"wandb": wandb_options})
-    return accelerator.trackers
-
-
 def _read_steps(file: Path) -> list[dict[str, Any]]:
+    """Read a file that has a line for each RL step, and refuse it if it is damaged."""
     lines = read_json_lines(file)
     if not all(isinstance(line, dict) and "step" in line for line in lines):
         raise ValueError(f'{file} is damaged: a line has no "step". Delete that line.')

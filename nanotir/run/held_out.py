@@ -3,17 +3,16 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 from nanotir.chat import Chat
 from nanotir.console import report_selection
 from nanotir.data import Problem, Trajectory, choose_problems
 from nanotir.files import read_json_lines
-from nanotir.readers.overlap import inner_keys, is_among, question_key, squeezed
+from nanotir.readers.overlap import identity, inner_keys, is_among, question_key, squeezed
 from nanotir.recipes import Config
-from nanotir.run.folder import RunLog
-from nanotir.sizes import is_sample
+from nanotir.run.folder import RunFolder
 
 _Sets = dict[str, list[Problem]]
 
@@ -22,15 +21,8 @@ _FEWEST_HELD_OUT = 5
 _MOST_HELD_OUT = 200
 
 
-def without_stand_ins(cfg: Config) -> Config:
-    """With --hold-out, drop the demo's test set from --eval-problems."""
-    if not cfg.hold_out:
-        return cfg
-    sources = tuple(source for source in cfg.eval_problems or () if not is_sample(source))
-    return replace(cfg, eval_problems=sources or None)
-
-
 def question_keys(problems: list[Problem]) -> set[str]:
+    """Return the keys by which training data is checked against these evaluation problems."""
     return set().union(*_keys_of_each(problems))
 
 
@@ -39,24 +31,33 @@ def _keys_of_each(problems: list[Problem]) -> list[set[str]]:
     counts = Counter(problem.question for problem in problems)
     keys = []
     for problem in problems:
-        own_question = problem.question if counts[problem.question] == 1 else problem.identity
-        keys.append({question_key(text) for text in {problem.identity, own_question}})
+        texts = {identity(problem)}
+        if counts[problem.question] == 1:
+            texts.add(problem.question)
+        keys.append({question_key(text) for text in texts})
     return keys
 
 
-def question_hashes(questions: Iterable[str]) -> set[str]:
+def _question_hashes(questions: Iterable[str]) -> set[str]:
     """Return the hashes by which a saved model knows its training questions."""
     return {_hash(key) for question in questions for key in inner_keys(question)}
+
+
+def rl_hashes(problems: list[Problem]) -> set[str]:
+    """Return the hashes of the problems that RL may train on."""
+    texts = [text for problem in problems for text in {problem.question, identity(problem)}]
+    return _question_hashes(texts)
 
 
 def sft_hashes(trajectories: list[Trajectory], held_out: set[str]) -> set[str]:
     """Return the hashes of the questions that SFT may train on."""
     turns = [turn for trajectory in trajectories for turn in trajectory.messages]
     questions = [turn["content"] for turn in turns if turn["role"] == "user"]
-    return question_hashes(question for question in questions if not is_among(question, held_out))
+    return _question_hashes(question for question in questions if not is_among(question, held_out))
 
 
 def _unseen(problems: list[Problem], seen: set[str]) -> list[Problem]:
+    """Return the problems that have none of these hashes."""
     pairs = zip(problems, _keys_of_each(problems), strict=True)
     return [problem for problem, keys in pairs if seen.isdisjoint(map(_hash, keys))]
 
@@ -96,7 +97,7 @@ def read_stored_problems(file: Path) -> list[Problem]:
 
 
 def split_problems(
-    problems: list[Problem], held_out: list[Problem], chat: Chat, cfg: Config, log: RunLog
+    problems: list[Problem], held_out: list[Problem], chat: Chat, cfg: Config, folder: RunFolder
 ) -> tuple[list[Problem], list[Problem]]:
     """Return the problems that RL trains on, and those that --hold-out takes from them."""
 
@@ -108,12 +109,15 @@ def split_problems(
     report_selection(f"Problems in {cfg.problems}", len(chosen), dropped)
     if not cfg.hold_out:
         return chosen, []
-    own_part = read_stored_problems(log.folder / "held_out.jsonl")  # a run keeps its split
-    own_part = own_part or _draw_tenth(_unseen(chosen, log.trained_on), cfg.problems)
-    return choose_problems(chosen, question_keys(own_part))[0], own_part
+    held_out_part = read_stored_problems(folder.path / "held_out.jsonl")  # a run keeps its split
+    if not held_out_part:
+        held_out_part = _draw_tenth(_unseen(chosen, folder.trained_on), cfg.problems)
+    trained_part, _ = choose_problems(chosen, question_keys(held_out_part))
+    return trained_part, held_out_part
 
 
 def _draw_tenth(problems: list[Problem], source: str) -> list[Problem]:
+    """Choose the problems to hold out: a tenth of them, within bounds, or none of too few."""
     if len(problems) < _FEWEST_TO_SPLIT:
         print(
             f"Nothing is evaluated: {source} has under {_FEWEST_TO_SPLIT} problems that are new to "
@@ -127,4 +131,4 @@ def _draw_tenth(problems: list[Problem], source: str) -> list[Problem]:
         "on all of them, pass --eval-problems FILE or --eval-problems None."
     )
     # The draw is not by --seed, so that runs can be compared.
-    return sorted(problems, key=lambda problem: _hash(question_key(problem.identity)))[:count]
+    return sorted(problems, key=lambda problem: _hash(question_key(identity(problem))))[:count]

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from nanotir.hardware import best_device, compute_dtype
 from nanotir.policy.scorer import LOGITS_CHUNK
-from nanotir.ranks import RANKS, best_device, compute_dtype
+from nanotir.ranks import RANKS
 from nanotir.recipes import Config
 from nanotir.sampler.vllm_setup import cache_bytes_per_token
 
@@ -43,6 +44,7 @@ class Workload:
 
 
 def print_verdict(workload: Workload, cfg: Config) -> None:
+    """Say whether the run fits on the GPU that --card-gb names, or else on this machine's."""
     if cfg.card_gb is not None:
         name, gpu_bytes = f"a GPU of {cfg.card_gb:g} GB", cfg.card_gb * 1e9
     elif best_device() == "cuda":
@@ -82,6 +84,7 @@ def _rank_counts(cfg: Config) -> list[int]:
 
 
 def print_memory_plans(workload: Workload, cfg: Config) -> None:
+    """Print a table of what takes memory on each GPU, with a column for each number of GPUs."""
     dtype_name = str(workload.dtype).removeprefix("torch.")
     header = f"GiB on each GPU, in {dtype_name}".ljust(62)
     plans = []
@@ -141,6 +144,7 @@ def _memory_plan(workload: Workload, cfg: Config, ranks: int) -> dict[str, float
 
 
 def _sampler_items(workload: Workload, cfg: Config, ranks: int) -> dict[str, float]:
+    """Return the bytes that each part of the sampler takes while it is awake."""
     config = workload.model.config
     token_bytes = cache_bytes_per_token(config, workload.dtype)
     weights = workload.dtype.itemsize * workload.model.num_parameters()

@@ -7,7 +7,6 @@ README.md                a model card
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +16,15 @@ from nanotir import migration
 from nanotir.chat import Chat
 from nanotir.console import results_table
 from nanotir.files import read_json_object, write_atomically, write_json_object
-from nanotir.flags import given_settings, parse_config
 from nanotir.policy import Policy
 from nanotir.ranks import RANK
 from nanotir.recipes import Config, get_recipe
-from nanotir.user_code import fingerprint
-from nanotir.validation import flag_name
+from nanotir.settings.fields import flag_name, tagged
+from nanotir.settings.flags import parse_flags
+from nanotir.settings.resolve import resolve
+from nanotir.user.loading import fingerprint
 
-_EPISODE_SETTINGS = (
-    "call_format system_prompt max_prompt_tokens max_response_tokens overlong_buffer max_calls "
-    "tool_timeout max_tool_output tool no_tool_prompt plain_dialogue reply_start budget_notice "
-    "question_templates tool_text"
-).split()
+_EPISODE_SETTINGS = tagged(Config, "prompt", "budget")
 
 _CARD = """\
 # A fine-tune of `{model}`
@@ -55,6 +51,7 @@ _TEMPLATES_NOTE = "Put each question into one of the `question_templates` in nan
 
 
 def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config, trained_on: set[str]) -> None:
+    """Write the policy as a Hugging Face folder, with the files that are listed above."""
     settings = {name: getattr(cfg, name) for name in _EPISODE_SETTINGS}
     settings["tools"] = _hashes_by_place(cfg.tools)
     settings["environment"] = _hashes_by_place([cfg.environment] if cfg.environment else [])
@@ -72,6 +69,7 @@ def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config, trained_on
 
 
 def _hashes_by_place(entries: Sequence[str]) -> dict[str, str]:
+    """Map each "FILE.py:NAME", with its path made absolute, to a hash of that file."""
     hashes = {}
     for entry in entries:
         file, _, name = entry.rpartition(":")
@@ -102,6 +100,7 @@ def write_model_card(folder: Path, cfg: Config, scores: dict[str, Any] | None = 
 
 
 def trained_questions(model: str) -> set[str]:
+    """Return the hashes of the questions that nanotir has trained `model` on, if it has."""
     try:
         file = cached_file(model, "trained_questions.json")
     except OSError:
@@ -111,7 +110,7 @@ def trained_questions(model: str) -> set[str]:
 
 def episode_settings(model: str) -> dict[str, Any]:
     """Return the settings that shaped the episodes on which nanotir trained `model`, if it did."""
-    saved = _carried(model)
+    saved = _record(model)
     settings = {name: saved[name] for name in _EPISODE_SETTINGS if name in saved}
     try:
         cfg = get_recipe(**settings)  # a setting that is newer than the model had its default
@@ -120,30 +119,38 @@ def episode_settings(model: str) -> dict[str, Any]:
     return {name: getattr(cfg, name) for name in _EPISODE_SETTINGS if saved}
 
 
-def config_for_model(model: str, flags: Sequence[str]) -> Config:
-    """Parse the flags of train.py. Those that shape an episode default to what `model` carries."""
-    carried = episode_settings(model)
-    cfg = parse_config([*flags, f"--model={model}"], carried)
-    if cfg.tool and "tools" not in given_settings(flags):
-        cfg = replace(cfg, tools=_carried_code(model, "tools"))
-    if "environment" not in given_settings(flags):
-        cfg = replace(cfg, environment=next(iter(_carried_code(model, "environment")), None))
+def config_for_model(model: str, flags: Sequence[str], **settings: Any) -> Config:
+    """Parse the flags of train.py. Those that shape an episode default to what `model` records.
+
+    `settings` count as more flags.
+    """
+    recipe, given = parse_flags(flags)
+    given |= settings | {"model": model}
+    recorded = episode_settings(model)
+    origin = "the model's own" if recorded else "the defaults"
+    has_tools = given.get("tool", recorded.get("tool", True))
+    if has_tools and "tools" not in given:
+        recorded["tools"] = _recorded_code(model, "tools")
+    if "environment" not in given:
+        entries = _recorded_code(model, "environment")
+        recorded["environment"] = entries[0] if entries else None
+    cfg = resolve(recipe, given, of_model=recorded)
     if RANK == 0:
-        origin = "the model's own" if carried else "the defaults"
         print(f"Prompt, call format and budgets: {origin}, unless a flag sets them")
     return cfg
 
 
-def _carried(model: str) -> dict[str, Any]:
+def _record(model: str) -> dict[str, Any]:
+    """Return the contents of a model's nanotir.json, or {} if nanotir did not train it."""
     try:
         return read_json_object(Path(cached_file(model, "nanotir.json") or ""))
     except OSError:
         return migration.settings_of_model(model)
 
 
-def _carried_code(model: str, setting: str) -> tuple[str, ...]:
+def _recorded_code(model: str, setting: str) -> tuple[str, ...]:
     """Return the "tools" or "environment" of `model`, if their files are still as they were."""
-    hashes = _carried(model).get(setting) or {}
+    hashes = _record(model).get(setting) or {}
     for entry, old_hash in hashes.items():
         file = Path(entry.rpartition(":")[0]).resolve()
         # A model may come from a stranger, so code that has come with it never runs unasked.
@@ -157,10 +164,11 @@ def _carried_code(model: str, setting: str) -> tuple[str, ...]:
 
 
 def warn_of_other_format(cfg: Config) -> None:
-    carried = episode_settings(cfg.model)
-    for name in "call_format system_prompt question_templates plain_dialogue reply_start".split():
-        if name in carried and carried[name] != getattr(cfg, name):
+    """Warn of each prompt setting in which this run differs from the one that made its model."""
+    recorded = episode_settings(cfg.model)
+    for name in tagged(Config, "prompt"):
+        if name in recorded and recorded[name] != getattr(cfg, name):
             print(
-                f"warning: {cfg.model} was trained with {flag_name(name)} {carried[name]!r}, "
+                f"warning: {cfg.model} was trained with {flag_name(name)} {recorded[name]!r}, "
                 f"and this run has {getattr(cfg, name)!r}."
             )

@@ -105,6 +105,7 @@ def example_flags(field):
 def snapshot(root):
     sys.path.insert(0, str(root))
     from nanotir.flags import parse_config
+
     from nanotir.recipes import RECIPES, Config
 
     pages = [root / "README.md", *root.glob("docs/*.md"), *root.glob("docs/*.ipynb")]

@@ -3,17 +3,17 @@
 import contextlib
 import difflib
 import inspect
-import json
 import math
 import operator
 import os
 import re
-from collections.abc import Collection
-from dataclasses import asdict, field, fields
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
+
+from nanotir.settings.fields import defaults, flag_name
 
 if TYPE_CHECKING:
     from nanotir.recipes import Config
@@ -27,15 +27,8 @@ _BOUNDS = {
 }
 
 
-def setting(default: Any, *, may_change: bool = False, **bounds: float) -> Any:
-    """Make a field of `Config` whose numbers are `above`, `at_least`, `below` or `at_most` a bound.
-
-    One that `may_change` on a resume decides how the work is done, and not what it is.
-    """
-    return field(default=default, metadata={"may_change": may_change, "bounds": bounds})
-
-
 def check_settings(cfg: "Config") -> None:
+    """Raise ValueError if a number is out of its bounds, or two settings do not go together."""
     for one in fields(cfg):
         value = getattr(cfg, one.name)
         for item in value if isinstance(value, tuple | list) else [value]:
@@ -104,15 +97,9 @@ def _require(holds: bool, message: str) -> None:
         raise ValueError(message)
 
 
-def flag_name(name: str) -> str:
-    """Return the flag of a setting: group_size gives --group-size."""
-    return "--" + name.replace("_", "-")
-
-
-def checked_value(name: str, value: Any, types: dict[str, Any]) -> Any:
+def checked_value(name: str, value: Any, config: type["Config"]) -> Any:
     """Return `value` in the form that the flag of the setting `name` would give, or refuse it."""
-    if name == "recipe":
-        raise ValueError(f"give the recipe as the first argument: get_recipe({value!r}).")
+    types = {setting: config.__annotations__[setting] for setting in defaults(config)}
     if name not in types:
         similar = difflib.get_close_matches(name, types, n=1)
         hint = f"Did you mean {similar[0]!r}?" if similar else "The fields of Config list them."
@@ -128,32 +115,9 @@ def checked_value(name: str, value: Any, types: dict[str, Any]) -> Any:
 
 
 def _as_plain(value: Any) -> Any:
+    """Turn lists into tuples, paths into strings, and numpy's numbers into Python's."""
     if isinstance(value, list | tuple):
         return tuple(map(_as_plain, value))
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.item() if isinstance(value, np.generic) else value
-
-
-def changed_settings(saved: dict[str, Any], cfg: "Config", ignore: Collection[str]) -> list[str]:
-    """Describe each setting that keeps `cfg` from resuming the run that `saved` describes."""
-    old_settings = fixed_settings(saved, type(cfg))
-    changed = []
-    for name, new in fixed_settings(asdict(cfg), type(cfg)).items():
-        old = old_settings[name]
-        is_extended = name == "steps" and new > old
-        if new != old and name not in ignore and not is_extended:
-            changed.append(f"{flag_name(name)} was {old!r}, not {new!r}")
-    return changed
-
-
-def fixed_settings(saved: dict[str, Any], config: type["Config"]) -> dict[str, Any]:
-    """Return the settings that make a run what it is. One newer than the run had its default."""
-    settings = asdict(config()) | saved
-    names = [one.name for one in fields(config) if not one.metadata.get("may_change")]
-    return as_saved({name: settings[name] for name in names})
-
-
-def as_saved(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return `settings` as they read back from JSON, where a tuple is a list."""
-    return json.loads(json.dumps(settings))

@@ -3,9 +3,9 @@
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any
 
 from nanotir.files import Digest, read_json_lines, write_json_lines
+from nanotir.reporting.compare import changed_files
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -26,10 +26,6 @@ def record_start(folder: Path) -> None:
             "What it has finished is not done again. To try out an edit, pass a new --out."
         )
     write_json_lines(folder / "starts.jsonl", [*earlier, start])
-
-
-def changed_files(start: dict[str, Any], other: dict[str, Any]) -> list[str]:
-    return sorted({name for name, _ in start["files"].items() ^ other["files"].items()})
 
 
 def _git(*arguments: str) -> str:

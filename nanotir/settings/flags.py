@@ -2,14 +2,15 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import tyro
 
 from nanotir.errors import checking_input, exit_on_error
-from nanotir.recipes import Config, get_recipe, implied_settings
-from nanotir.sizes import SIZES
+from nanotir.recipes import RECIPES, Config, get_recipe
+from nanotir.settings.fields import Settings, defaults, values
+from nanotir.settings.resolve import resolve
+from nanotir.settings.sizes import SIZES
 
 _HELP = "SFT on tool trajectories, then RL. The defaults shown are those of --recipe."
 
@@ -22,22 +23,24 @@ def run_command(main: Callable[[Config, Sequence[str]], Any], argv: Sequence[str
         main(cfg, argv)
 
 
-def parse_config(argv: Sequence[str], defaults: dict[str, Any] | None = None) -> Config:
-    """Return the recipe that `argv` names, overridden by `defaults` and then by the other flags."""
+def parse_config(argv: Sequence[str]) -> Config:
+    """Return the `Config` that the flags in `argv` give."""
+    return resolve(*parse_flags(argv))
+
+
+def parse_flags(argv: Sequence[str]) -> tuple[Config, Settings]:
+    """Return the recipe that `argv` names, and the value of each setting that it gives."""
+    # The recipe and the size come first, so that --help can show their values as the defaults.
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first.add_argument("--recipe", nargs="?")
     first.add_argument("--size", nargs="?")
     named, _ = first.parse_known_args(argv)
+    name = named.recipe or "demo"
     size = named.size if named.size in SIZES else None  # tyro reads "None", and refuses the rest
-    recipe = get_recipe(named.recipe or "demo", size)
-    shown = _Unchecked(**asdict(recipe))
-    parsed = asdict(tyro.cli(_Unchecked, args=list(argv), default=shown, description=_HELP))
-    given = {setting: parsed[setting] for setting in given_settings(argv)}
-    implied = implied_settings(recipe, given)
-    settings = implied | (defaults or {})
-    if "call_format" in implied:  # --tools needs it, whatever a model was trained with
-        settings["call_format"] = implied["call_format"]
-    return Config(**parsed | settings | given)
+
+    shown = _Unchecked(**values(get_recipe(name, size)))
+    parsed = tyro.cli(_Unchecked, args=list(argv), default=shown, description=_HELP)
+    return RECIPES[name], {setting: getattr(parsed, setting) for setting in _names_in(argv)}
 
 
 class _Unchecked(Config):
@@ -47,8 +50,9 @@ class _Unchecked(Config):
         pass
 
 
-def given_settings(argv: Sequence[str]) -> set[str]:
+def _names_in(argv: Sequence[str]) -> set[str]:
+    """Return the names of the settings whose flags are in `argv`."""
     flags = [word.partition("=")[0] for word in argv if word.startswith("--")]
     names = {flag.removeprefix("--").replace("-", "_") for flag in flags}
     names |= {name.removeprefix("no_") for name in names}  # --no-tool sets `tool`
-    return names & Config.__annotations__.keys()
+    return names & defaults(Config).keys()

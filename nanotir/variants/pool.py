@@ -27,8 +27,8 @@ from tqdm import tqdm
 from nanotir.data import Problem, draw_problems
 from nanotir.ranks import RANK, RANKS, share
 from nanotir.recipes import Config
-from nanotir.rl.evaluation import sample_k_each
 from nanotir.rl.grading import Group, Verdict, judge_all
+from nanotir.rl.groups import sample_groups
 from nanotir.rollout import Agent, Episode, Rollout, Sampling, ToolCall, new_episode
 
 
@@ -50,14 +50,18 @@ class Pool:
     """The groups that are under way, alike on every rank. `saved` is an earlier pool's `state`."""
 
     def __init__(
-        self, agent: Agent, problems: list[Problem], cfg: Config, saved: dict[str, Any] | None
+        self,
+        agent: Agent,
+        problems: list[Problem],
+        sampling: Sampling,
+        cfg: Config,
+        saved: dict[str, Any] | None = None,
     ) -> None:
         self._agent = agent
         self._problems = problems
         self._cfg = cfg
-        self._sampling = Sampling(f"{cfg.seed} rl", cfg.temperature, top_p=1.0)
-        self._rollout = Rollout(agent, self._sampling)
-        self.dropped: list[Group] = []  # by the last `take`
+        self._sampling = sampling
+        self._rollout = Rollout(agent, sampling)
         self.max_age = 0  # of the groups that the last `take` returned
         self._started = 0  # how many groups there have been
         self._entries: list[_Entry] = []
@@ -66,10 +70,11 @@ class Pool:
             self._entries = [_restore(entry) for entry in saved["entries"]]
 
     def state(self) -> dict[str, Any]:
+        """Return the groups that carry over, as data for a checkpoint."""
         return {"started": self._started, "entries": [_as_data(entry) for entry in self._entries]}
 
-    def take(self, step: int) -> list[Group]:
-        """Sample until the step's batch is full, and return it."""
+    def take(self, step: int) -> tuple[list[Group], list[Group]]:
+        """Sample until the step's batch is full. Return it, and the groups that were dropped."""
         size = self._cfg.problems_per_step
         dropped = self._fill(step)
         graded = self._graded()
@@ -82,9 +87,8 @@ class Pool:
                 f"warning: step {step} has only {len(batch)} of {size} groups. "
                 f"--group-accuracy dropped {len(dropped)}, and --max-refills are used up."
             )
-        self.dropped = _as_groups(dropped)
         self.max_age = max((step - entry.born for entry in batch), default=0)
-        return _as_groups(batch)
+        return _as_groups(batch), _as_groups(dropped)
 
     def _fill(self, step: int) -> list[_Entry]:
         """Sample until the groups fill a batch. Return those that the filter dropped."""
@@ -107,6 +111,7 @@ class Pool:
             dropped += failed
 
     def _top_up(self, pool_size: int, step: int) -> None:
+        """Start groups for the next problems, until the pool holds `pool_size`."""
         count = max(0, pool_size - len(self._entries))
         for problem in draw_problems(self._problems, self._started, count, self._cfg.seed):
             question = self._cfg.phrase(problem.question, problem.domain)
@@ -119,8 +124,10 @@ class Pool:
         """Finish all groups. None carries over, so the ranks can share out the episodes."""
         new = self._ungraded()
         problems = [entry.problem for entry in new]
-        cfg, options = self._cfg, asdict(self._sampling)
-        groups = sample_k_each(self._agent, problems, cfg.group_size, cfg, new[0].number, **options)
+        cfg, problems_before = self._cfg, new[0].number
+        groups = sample_groups(
+            self._agent, problems, cfg.group_size, self._sampling, cfg, problems_before
+        )
         for entry, group in zip(new, groups, strict=True):
             entry.episodes, entry.verdicts = group.episodes, group.verdicts
 
@@ -136,6 +143,7 @@ class Pool:
         self._entries = sorted(graded + played, key=lambda entry: entry.number)
 
     def _play_here(self, entries: list[_Entry], missing: int, step: int) -> list[_Entry]:
+        """Do this rank's part of `_play`. Then pause what is unfinished, and grade the rest."""
         for entry in entries:
             first_index = entry.number * self._cfg.group_size
             for index, episode in enumerate(entry.episodes, start=first_index):
@@ -209,6 +217,7 @@ def _as_data(entry: _Entry) -> dict[str, Any]:
 
 
 def _restore(saved: dict[str, Any]) -> _Entry:
+    """Turn what `_as_data` has returned back into an entry."""
     episodes = []
     for fields in saved["episodes"]:
         calls = [ToolCall(**call) for call in fields["calls"]]

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from nanotir.packing import Row, micro_batches
-from nanotir.ranks import gather
+from nanotir.ranks import sum_over_ranks
 from nanotir.recipes import Config
 from nanotir.rl.models import Models, score_rows
 
@@ -62,6 +62,10 @@ def add_token_advantages(models: Models, rows: list[Row], rewards: Tensor, cfg: 
 
 
 def update_critic(models: Models, rows: list[Row], step: int, cfg: Config) -> float:
+    """Take the critic's optimizer step on a minibatch, and return its loss.
+
+    During --critic-warmup this also drops the policy's gradient, so that the policy stays as it is.
+    """
     assert models.critic is not None
     total_tokens = sum(sum(row["mask"]) for row in rows)
     total_loss = 0.0
@@ -82,7 +86,7 @@ def update_critic(models: Models, rows: list[Row], step: int, cfg: Config) -> fl
     models.critic.step(cfg.critic_lr, cfg.max_grad_norm)
     if step <= cfg.critic_warmup:  # a new critic's advantages are noise, so the policy waits
         models.policy.model.zero_grad()
-    return sum(gather(total_loss))  # over all ranks
+    return sum_over_ranks(total_loss)
 
 
 def token_rewards(rewards: Tensor, mask: Tensor) -> Tensor:

@@ -71,6 +71,7 @@ def fingerprint(entry: str) -> str:
 
 
 def fingerprints(*entries: str | None) -> dict[str, str]:
+    """Map each entry that is not None to its hash."""
     return {entry: fingerprint(entry) for entry in entries if entry}
 
 

@@ -1,4 +1,4 @@
-"""The statistics that compare runs: means and ranges over seeds, and differences by problem."""
+"""Compare runs: means and ranges over seeds, differences by problem, and changes to the code."""
 
 import math
 from collections import defaultdict
@@ -10,17 +10,10 @@ from typing import Any
 import numpy as np
 
 from nanotir.files import read_json_lines
+from nanotir.rl.intervals import interval
 
 Scores = dict[tuple[str, str], float]  # by problem: its question, and the rest of it
 _Steps = list[dict[str, Any]]  # the lines of a run's metrics.jsonl
-
-
-def interval(scores: Sequence[float]) -> list[float]:
-    """Return a 95% bootstrap interval for the mean. Pass one score a problem, not an episode."""
-    rng = np.random.default_rng(0)
-    values = np.asarray(scores)
-    means = [rng.choice(values, len(values)).mean() for _ in range(2000)]
-    return np.percentile(means, [2.5, 97.5]).tolist()
 
 
 def accuracy_by_problem(files: Iterable[Path]) -> Scores:
@@ -48,6 +41,7 @@ def percent_with_interval(scores: Scores) -> str:
 
 
 def mean_and_range(by_seed: Sequence[float]) -> str:
+    """Write the mean over seeds, and their range if there are several."""
     spread = f" ({min(by_seed):.3g} to {max(by_seed):.3g})" if len(by_seed) > 1 else ""
     return f"{fmean(by_seed):.3g}{spread}"
 
@@ -61,6 +55,7 @@ def curves(runs: list[_Steps], metric: str) -> np.ma.MaskedArray:
 
 
 def _value(step: dict[str, Any], metric: str) -> float | None:
+    """Return a step's value of a metric, or None where a curve should have a gap."""
     if metric == "tool_success" and not step["tool_calls"]:
         return None
     return step.get(metric, 0.0 if metric.startswith("tool_calls/") else None)
@@ -73,3 +68,9 @@ def draw(axes: Any, runs: list[_Steps], metric: str, **style: Any) -> None:
     (line,) = axes.plot(steps, values.mean(0), ".-" if len(steps) < 50 else "-", **style)
     axes.fill_between(steps, values.min(0), values.max(0), color=line.get_color(), alpha=0.15)
     axes.locator_params("x", integer=True, nbins=5)
+
+
+def changed_files(start: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """Name the source files that differ between two lines of starts.jsonl."""
+    differing = start["files"].items() ^ other["files"].items()
+    return sorted({name for name, _hash in differing})

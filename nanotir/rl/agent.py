@@ -6,39 +6,21 @@ Every stage that samples episodes starts here.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from nanotir.chat import Chat
 from nanotir.data import Problem
-from nanotir.environment import declared_tools
+from nanotir.hardware import best_device, check_gpu, compute_dtype, cores_per_rank
 from nanotir.model_checks import check_model
-from nanotir.ranks import RANK, best_device, check_gpu, compute_dtype, own_cores
+from nanotir.ranks import RANK
 from nanotir.recipes import Config
 from nanotir.rollout import Agent
 from nanotir.sampler import Sampler, TransformersSampler, VllmSampler
 from nanotir.sampler.vllm_setup import why_not_vllm
 from nanotir.sandbox import Sandbox
 from nanotir.tools import Toolbox, load_tools
-from nanotir.user_code import load_function
-
-_ASKS_FOR_PROGRAM = "For a programming task, end with the whole program in a python fence."
-
-
-def with_prompt_for(problems: list[Problem], cfg: Config, saved: dict[str, Any]) -> Config:
-    """Replace the demo's prompts, which ask for a box, if a problem's grader takes a program.
-
-    `saved` are the settings of the run that is being resumed, which keeps its prompts.
-    """
-    has_tests = [problem.tests is not None for problem in problems]
-    prompts: dict[str, Any] = {}
-    for name in ("system_prompt", "no_tool_prompt"):
-        default = getattr(Config, name)
-        if any(has_tests) and getattr(cfg, name) == default and saved.get(name) != default:
-            method, _, _ = default.partition(" Put the answer")
-            start = method if all(has_tests) else default
-            prompts[name] = f"{start} {_ASKS_FOR_PROGRAM}"
-    return replace(cfg, **prompts)
+from nanotir.user.environment import declared_tools
+from nanotir.user.loading import load_function
 
 
 def load_chat(cfg: Config, examples: Sequence[dict[str, Any]] = ()) -> Chat:
@@ -79,7 +61,7 @@ def load_agent(cfg: Config, chat: Chat, problems: Iterable[Problem] = ()) -> Age
 
 def start_sandbox(cfg: Config, toolbox: Toolbox) -> Sandbox:
     """Start the sandbox, and print what it guards and which tools run outside it."""
-    sandbox = Sandbox(own_cores(), cfg.tool_timeout, max_output=cfg.max_tool_output)
+    sandbox = Sandbox(cores_per_rank(), cfg.tool_timeout, max_output=cfg.max_tool_output)
     guards = [name for name, is_on in sandbox.protections().items() if is_on]
     print("Sandbox guards:", ", ".join(guards) or "none")
     if toolbox.names:
@@ -117,6 +99,7 @@ def choose_sampler(cfg: Config) -> str:
 
 
 def _can_be_packed(cfg: Config) -> bool:
+    """Say whether the built-in sampler, which packs sequences, can run this model."""
     try:
         check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens)
     except ValueError:

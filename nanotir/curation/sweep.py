@@ -23,22 +23,18 @@ from nanotir.data import Problem, is_worth_training_on
 from nanotir.files import Digest, append_json_line, read_json_lines, write_json_lines
 from nanotir.ranks import RANK, RANKS, gather
 from nanotir.recipes import Config
-from nanotir.rl.evaluation import sample_k_each
 from nanotir.rl.grading import Group, report_failures
-from nanotir.rollout import Agent
-from nanotir.user_code import fingerprints
-from nanotir.validation import changed_settings
+from nanotir.rl.groups import sample_groups
+from nanotir.rollout import Agent, Sampling
+from nanotir.settings.fields import changed_settings, tagged
+from nanotir.user.loading import fingerprints
 
-Row = dict[str, Any]
+Record = dict[str, Any]  # a line of a JSON Lines file
 
 _BATCHES_PER_CHUNK = 4  # Each rank samples about this many full batches between two saves.
 
 # A resumed sweep must have the same values of these. The others are for training, or for speed.
-_SHAPING_SETTINGS = (
-    "model dtype seed temperature tool tools call_format system_prompt no_tool_prompt "
-    "plain_dialogue reply_start max_response_tokens max_calls budget_notice tool_timeout "
-    "max_tool_output reward_function question_templates tool_text environment"
-).split()
+_SHAPING_SETTINGS = tagged(Config, "prompt", "budget", "sampling")
 
 
 def sweep(
@@ -49,56 +45,52 @@ def sweep(
     k: int,
     cfg: Config,
     out: Path,
-    to_rows: Callable[[Group], list[Row]],
-) -> list[Row]:
+    to_rows: Callable[[Group], list[Record]],
+) -> list[Record]:
     """Sample each problem k times, and return the rows that `to_rows` makes of each group.
 
     The progress file stays until the caller ends the sweep with `write_rows`.
     """
     prompt = agent.chat.prompt("")
     inputs = str(Digest([command, k, prompt, source_digest]))
-    progress = Progress(out, cfg, inputs, migration.sweep_inputs(command, k, prompt, problems))
+    former_inputs = migration.sweep_inputs(command, k, prompt, problems)
+    progress = ProgressFile(out, cfg, inputs, former_inputs)
 
     already_done = progress.entries[-1]["done"] if progress.entries else 0
     if already_done:
         print(f"Resuming after problem {already_done}")
     problems_per_rank = max(1, _BATCHES_PER_CHUNK * cfg.sampler_batch // k)
     chunk_size = problems_per_rank * RANKS
+    sampling = Sampling(f"{cfg.seed} sweep", cfg.temperature)
     for start in range(already_done, len(problems), chunk_size):
         chunk_problems = problems[start : start + chunk_size]
-        groups = sample_k_each(
-            agent,
-            chunk_problems,
-            k,
-            cfg,
-            skipped=start,
-            seed=f"{cfg.seed} sweep",
-            temperature=cfg.temperature,
-            progress=f"from problem {start} of {len(problems)}",
-        )
+        title = f"from problem {start} of {len(problems)}"
+        groups = sample_groups(agent, chunk_problems, k, sampling, cfg, start, title)
         report_failures([verdict for group in groups for verdict in group.verdicts], cfg)
         rows = [row for group in groups for row in to_rows(group)]
         progress.append({"done": start + len(chunk_problems), "rows": rows})
     return [row for chunk in progress.entries for row in chunk["rows"]]
 
 
-def write_rows(out: Path, rows: Iterable[Row], keep_progress: bool = False) -> None:
+def write_rows(out: Path, rows: Iterable[Record], keep_progress: bool = False) -> None:
+    """Write the finished file, and delete its progress file."""
     _write_on_first_rank(out, rows)
     if RANK == 0 and not keep_progress:
         _progress_file(out).unlink(missing_ok=True)
     print(f"Saved in {out}")
 
 
-def saved_settings(out: Path) -> Row:
+def saved_settings(out: Path) -> Record:
+    """Return the settings of an unfinished sweep into `out`, or {} if it has done no work."""
     lines = read_json_lines(_progress_file(out))
-    return lines[0] if len(lines) > 1 else {}
+    return migration.sweep_settings(lines[0]) if len(lines) > 1 else {}
 
 
 def _progress_file(out: Path) -> Path:
     return out.with_name(out.name + ".partial")
 
 
-class Progress:
+class ProgressFile:
     """The progress file of `out`, ready for appending. `entries` are its lines after the first.
 
     A file that was begun with other settings, `inputs` or tools is refused. So is one begun with
@@ -111,9 +103,10 @@ class Progress:
     ) -> None:
         self.file = _progress_file(out)
         saved = read_json_lines(self.file)
-        self.entries: list[Row] = saved[1:]
+        self.entries: list[Record] = saved[1:]
 
-        self._header = {name: getattr(cfg, name) for name in _SHAPING_SETTINGS}
+        recorded = ["recipe", "size", "given", *_SHAPING_SETTINGS]
+        self._header = {name: getattr(cfg, name) for name in recorded}
         self._header["files"] = fingerprints(*cfg.tools, cfg.environment, cfg.reward_function)
         self._header["inputs"] = inputs
         self._header["format_version"] = migration.FORMAT_VERSION
@@ -129,7 +122,7 @@ class Progress:
         # would be glued to that line, so the file is written afresh first.
         _write_on_first_rank(self.file, [self._header, *self.entries])
 
-    def append(self, entry: Row) -> None:
+    def append(self, entry: Record) -> None:
         self.entries.append(entry)
         if RANK == 0:
             append_json_line(self.file, entry)
@@ -137,8 +130,10 @@ class Progress:
     def refuse(self, reason: str) -> NoReturn:
         raise ValueError(f"cannot resume {self.file}: {reason}. Undo that, or delete the file.")
 
-    def _check_settings(self, saved: Row, cfg: Config, holds_grades: bool) -> None:
+    def _check_settings(self, saved: Record, cfg: Config, holds_grades: bool) -> None:
+        """Refuse to resume with other settings, or with edits to the user's code."""
         ignored = set(asdict(cfg)) - set(_SHAPING_SETTINGS)
+        ignored |= set(tagged(cfg, "budget")) - saved.keys()  # an older file has only some
         if not holds_grades:
             ignored.add("reward_function")
         if changed := changed_settings(saved, cfg, ignore=ignored):
@@ -153,7 +148,7 @@ class Progress:
             print(f"The file of {entry} has changed. It grades the saved episodes too.")
 
 
-def _write_on_first_rank(file: Path, rows: Iterable[Row]) -> None:
+def _write_on_first_rank(file: Path, rows: Iterable[Record]) -> None:
     gather(None)  # Wait until every rank has read what was there.
     if RANK == 0:
         write_json_lines(file, rows)
@@ -178,7 +173,7 @@ def filter_problems(
     write_rows(out, kept)
 
 
-def _rated(group: Group) -> list[Row]:
+def _rated(group: Group) -> list[Record]:
     """Return one row: the group's problem, with its accuracy and its difficulty."""
     accuracy = fmean(group.correct)
     if accuracy >= 0.75:

@@ -1,0 +1,58 @@
+"""Sample and grade k episodes of each problem. RL, evaluation and curation all do that here."""
+
+from nanotir.data import Problem
+from nanotir.ranks import share
+from nanotir.recipes import Config
+from nanotir.rl.grading import Grader, Group, Verdict, as_groups
+from nanotir.rollout import Agent, Episode, Sampling, rollout
+from nanotir.user.environment import open_environments
+
+
+def sample_groups(
+    agent: Agent,
+    problems: list[Problem],
+    k: int,  # episodes of each problem; in RL, this is G
+    sampling: Sampling,
+    cfg: Config,
+    problems_before: int = 0,  # how many problems earlier calls have sampled with this seed
+    progress: str | None = None,  # the title of a progress bar
+) -> list[Group]:
+    """Return a graded group for each problem. Each rank samples a part, and all get the whole."""
+    # These two have an entry for each episode. An episode's index counts from the start of the
+    # run, and goes into its seed. So it gets the same seed on 1 GPU and on 8.
+    all_problems = [problem for problem in problems for _ in range(k)]
+    all_indices = range(problems_before * k, (problems_before + len(problems)) * k)
+
+    def sample_my_part(part: slice) -> list[tuple[Episode, Verdict]]:
+        my_problems = all_problems[part]
+        my_indices = all_indices[part]
+        questions = [cfg.phrase(problem.question, problem.domain) for problem in my_problems]
+
+        environments = []
+        if cfg.environment:  # an option: each episode has tools with a state of their own
+            seeds = [f"{sampling.seed} {index // k}" for index in my_indices]  # a group shares one
+            environments = open_environments(agent, my_problems, seeds, cfg)
+            for place, environment in enumerate(environments):
+                questions[place] += environment.observation
+
+        # `grader` calls `grade` from reward.py on each episode that ends, while the others go on.
+        with Grader(my_problems, agent.sandbox, cfg, environments) as grader:
+            episodes = rollout(
+                agent,
+                questions,
+                seed=sampling.seed,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                progress=progress,
+                indices=my_indices,
+                on_end=grader.add,
+                toolboxes=environments,
+            )
+            for place, environment in enumerate(environments):
+                episodes[place].observation = environment.observation
+            return grader.results()
+
+    # `share` calls `sample_my_part` once on each rank, and then gives every rank all the results.
+    # Rank 3 of 8 gets the slice [3::8], so a hard problem's long episodes are spread over ranks.
+    graded_episodes = share(len(all_problems), sample_my_part)
+    return as_groups(problems, graded_episodes)

@@ -1,0 +1,93 @@
+"""What a run of train.py and a run of sft.py share: its folder, its settings and its model."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from nanotir import migration
+from nanotir.chat import Chat
+from nanotir.data import Problem, Trajectory
+from nanotir.errors import FORESEEN, checking_input
+from nanotir.policy import Policy
+from nanotir.process_group import joined
+from nanotir.ranks import RANKS, stoppable
+from nanotir.recipes import Config, resolve_again
+from nanotir.rl.grading import RewardOutage
+from nanotir.run import held_out, saved_model
+from nanotir.run.folder import RunFolder
+
+
+@contextmanager
+def open_folder(cfg: Config, name: str, script: str) -> Iterator[RunFolder]:
+    """Join the other ranks, and hold the run folder for this block."""
+    with joined(cfg.collective_timeout, cfg.deterministic):
+        with checking_input():
+            if cfg.lora_rank and RANKS > 1:
+                raise ValueError("--lora-rank needs one process. Pass --num_processes 1.")
+            folder = RunFolder(cfg.out, name, script=script)
+        with folder:
+            yield folder
+
+
+class BaseRun:
+    """A run whose folder is open. `Run` and `SftRun` read their data, and fill in these fields."""
+
+    chat: Chat
+    trajectories: list[Trajectory]
+    held_out_keys: set[str]  # of the questions that SFT must leave out
+    policy: Policy  # loaded only once the run has started
+
+    def __init__(self, cfg: Config, argv: Sequence[str], folder: RunFolder) -> None:
+        self.folder = folder
+        self._argv = argv
+        self._resumed = migration.run_settings(folder.saved)
+        self.cfg = resolve_again(cfg, resumed=self._resumed)
+
+    def save_model(self, stage: str) -> None:
+        """Write the policy as a plain Hugging Face model. That marks "sft" or "rl" as done."""
+        place = Path(self._model_of(stage))
+        saved_model.save_model(self.policy, place, self.chat, self.cfg, self.folder.trained_on)
+        self.policy.reset_optimizer()  # the stage is over, and the evaluation can use that memory
+
+    def _model_of(self, stage: str) -> str:
+        """Return where the weights of "base", "sft" or "rl" are, or will be."""
+        if stage == "base":
+            return self.cfg.model
+        return str(self.folder.path / ("model" if stage == "rl" else "sft"))
+
+    def _hold_out_of_sft(self, problems: list[Problem]) -> None:
+        """Keep these evaluation problems out of SFT, and note the questions that SFT may see."""
+        self.held_out_keys = held_out.question_keys(problems)
+        self.folder.trained_on |= held_out.sft_hashes(self.trajectories, self.held_out_keys)
+
+    @contextmanager
+    def _resumable(self) -> Iterator[None]:
+        """Run stages. If a signal or a foreseen error ends them, tell the user how to go on."""
+        how_to_resume = f"To resume: {_resume_command(self._argv, self.cfg, self.folder.path)}"
+        print(how_to_resume)
+        try:
+            with stoppable(f"Stopped. {how_to_resume}"):
+                yield
+        except FORESEEN as error:
+            if isinstance(error, RewardOutage):
+                self.folder.expect_edit(self.cfg.reward_function, self.cfg.environment)
+            error.add_note(how_to_resume)
+            raise
+
+
+def _resume_command(argv: Sequence[str], cfg: Config, folder: Path) -> str:
+    """Return the command line that takes this run up again, on as many ranks."""
+    if not argv:
+        return f"call train again, with out={str(folder)!r}"
+    command = ["accelerate", "launch"]
+    if RANKS > 1:
+        command.append("--multi_gpu")
+    command += ["--num_processes", str(RANKS)]
+    if argv[0].startswith("nanotir "):  # the installed command; see __main__.py
+        command += ["-m", *argv[0].split(), *argv[1:]]
+    else:
+        command += argv
+    if cfg.out is None:
+        command += ["--out", str(folder)]
+    return shlex.join(command)

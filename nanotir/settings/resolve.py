@@ -1,0 +1,96 @@
+"""`resolve`: the one place that decides the value of each setting."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nanotir.settings.checks import checked_value
+from nanotir.settings.fields import Settings, defaults, tagged, values
+from nanotir.settings.implied import better_defaults, needed_by_files
+from nanotir.settings.sizes import SAMPLES, size_settings
+
+if TYPE_CHECKING:
+    from nanotir.recipes import Config
+
+
+def resolve(
+    recipe: "Config",
+    given: Settings,  # the user's flags, --size among them
+    *,
+    of_model: Settings | None = None,  # what a saved model records, or what a teacher needs
+    problems: Sequence[Any] = (),  # the user's problems, once they have been read
+    resumed: Settings | None = None,  # the stored settings of the run that is being resumed
+) -> "Config":
+    """Return the `Config` of a run. Each step below overrides the steps before it."""
+    settings = _merge(recipe, given, of_model or {}, problems, resumed or {})
+    return replace(recipe, **settings, given=tuple(sorted(given)))
+
+
+def _merge(
+    recipe: "Config",
+    given: Settings,
+    of_model: Settings,
+    problems: Sequence[Any],
+    resumed: Settings,
+) -> Settings:
+    # 1. The recipe.
+    settings = values(recipe)
+
+    # 2. The size.
+    if given.get("size"):
+        settings |= size_settings(recipe, given["size"]) | {"size": given["size"]}
+
+    # 3. Defaults that suit the flags better, such as larger budgets for a model of your own.
+    settings |= better_defaults(settings, given, tagged(recipe, "prompt", "budget", "scoring"))
+
+    # 4. What a saved model records: the prompt and the budgets that it was trained with.
+    settings |= of_model
+
+    # 5. What the user's files need, such as a prompt that asks for a program.
+    settings |= needed_by_files(settings, given, problems)
+
+    # 6. The defaults that a resumed run began with. A later release may have changed them.
+    settings |= _defaults_at_start(resumed, settings | given, recipe)
+
+    # 7. The flags.
+    return settings | given
+
+
+def _defaults_at_start(resumed: Settings, today: Settings, recipe: "Config") -> Settings:
+    """Return the settings of a stored run that no flag gave.
+
+    Those that a flag gave must be given again, or the resume is refused. So is a resume under
+    another recipe or size, unless every value comes out the same.
+    """
+    if any(resumed.get(label, today[label]) != today[label] for label in ("recipe", "size")):
+        return {}
+    kept = {}
+    for name in defaults(recipe):
+        if name in resumed and name not in resumed["given"]:
+            kept[name] = checked_value(name, _with_todays_samples(resumed[name]), type(recipe))
+    return kept
+
+
+def _with_todays_samples(value: Any) -> Any:
+    """Point a stored path into samples/ at this copy of nanotir, which may have moved since."""
+    if isinstance(value, list):
+        return [_with_todays_samples(item) for item in value]
+    if isinstance(value, str) and Path(value).parent.name == "samples":
+        sample = SAMPLES / Path(value).name
+        return str(sample) if sample.is_file() else value
+    return value
+
+
+def as_flags(cfg: "Config", recipe: "Config") -> Settings:
+    """Return the `given` settings from which `resolve` makes `cfg`.
+
+    `cfg.given` names most of them. A program may have set more, with `Config(...)` or `replace`.
+    """
+    given = {name: getattr(cfg, name) for name in cfg.given}
+    while True:
+        resolved = _merge(recipe, given, of_model={}, problems=(), resumed={})
+        edits = {name: value for name, value in values(cfg).items() if value != resolved[name]}
+        if not edits:
+            return given
+        given |= edits

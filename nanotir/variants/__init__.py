@@ -1,0 +1,6 @@
+"""What the paper's recipe does not run. train.py has one branch for each of these.
+
+ppo.py      the advantages of Reinforce++ and PPO, and the critic's update
+pool.py     the group filter, and groups that carry over to a later step
+losses.py   the sequence-level loss, and the reference model's log-probs for the KL term
+"""
