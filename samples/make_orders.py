@@ -43,6 +43,7 @@ REQUESTS = {
 
 
 def make_rows(rng: random.Random, split: str, size: int, orders: int) -> list[dict[str, Any]]:
+    """Draw `size` requests from the split's customers, each of whom has `orders` orders."""
     rows = []
     for customer in CUSTOMERS[split]:
         for item in ITEMS:
@@ -55,10 +56,12 @@ def make_rows(rng: random.Random, split: str, size: int, orders: int) -> list[di
 
 
 def solve(row: dict[str, Any]) -> dict[str, Any]:
+    """Script a trajectory: find the customer's orders, and then update the right one."""
     orders = Orders()
     orders.reset(**row)
     listed = orders.find(row["customer"])
-    id = int(dict(line.split(": ") for line in listed.splitlines())[row["item"]])
+    id_of_item = dict(line.split(": ") for line in listed.splitlines())
+    id = int(id_of_item[row["item"]])
     messages = [
         *row["prompt"],
         named_call_message("", "find", {"customer": row["customer"]}),
@@ -71,6 +74,7 @@ def solve(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_files(folder: Path) -> None:
+    """Write the three splits of problems, and the trajectories for SFT."""
     rng = random.Random(0)
     for split, size in SIZES.items():
         write_json_lines(folder / f"orders_{split}.jsonl", make_rows(rng, split, size, orders=4))

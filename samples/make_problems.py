@@ -18,7 +18,9 @@ PLACES = "depot factory farm market museum school shop warehouse workshop".split
 BOXES = "bags baskets boxes crates jars sacks trays".split()
 
 Numbers = tuple[dict[str, int], int]  # the numbers in the question, and the answer
-Draw = Callable[[int, int], int]
+Draw = Callable[[int, int], int]  # draws an integer between two bounds, both included
+
+# Each function below is one kind of problem. It draws the numbers and works out the answer.
 
 
 def total(draw: Draw) -> Numbers:
@@ -75,7 +77,7 @@ def in_and_out(draw: Draw) -> Numbers:
 
 def average(draw: Draw) -> Numbers:
     a, b, c = (draw(1_000, 9_999) for _ in range(3))
-    c -= (a + b + c) % 3
+    c -= (a + b + c) % 3  # so that the average is a whole number
     return {"a": a, "b": b, "c": c}, (a + b + c) // 3
 
 
@@ -176,14 +178,18 @@ FILES = {
 
 
 def write_files(folder: Path) -> None:
-    rng, seen, solutions = random.Random(0), set(), []
+    """Write each of `FILES`, and the solutions without a tool that `curate.py stitch` reads."""
+    rng = random.Random(0)
+    seen = set()
+    solutions = []
     for name, (kinds, count) in FILES.items():
         rows: list[dict[str, str]] = []
         while len(rows) < count:
-            kind = list(kinds)[len(rows) % len(kinds)]
+            kind = list(kinds)[len(rows) % len(kinds)]  # the kinds take turns
             numbers, answer = kind(rng.randint)
-            # Checking the numbers also keeps out the same sum told in other words.
-            if (key := (kind, *numbers.values())) in seen:
+            # Checking the numbers also keeps out the same problem in other words.
+            key = (kind, *numbers.values())
+            if key in seen:
                 continue
             seen.add(key)
             words = {"name": NAMES, "things": THINGS, "place": PLACES, "boxes": BOXES}
@@ -202,12 +208,14 @@ def write_rows(file: Path, rows: list[dict[str, str]]) -> None:
 
 
 def write_arithmetic(folder: Path) -> None:
-    """Arithmetic, for a base model. It can do the smallest unaided, and the rest only with code."""
-    rng, seen = random.Random(0), {(12, "*", 34), (27, "+", 52)}  # the examples in its prompt
+    """Write arithmetic for a base model, which can do only the smallest numbers without code."""
+    rng = random.Random(0)
+    seen = {(12, "*", 34), (27, "+", 52)}  # the few-shot examples in its prompt
+    ranges = [(2, 19), (20, 99), (100, 999), (1000, 9999)]
     for name, count in {"arithmetic_test.jsonl": 96, "arithmetic_train.jsonl": 720}.items():
         rows: list[dict[str, str]] = []
         while len(rows) < count:
-            low, high = [(2, 19), (20, 99), (100, 999), (1000, 9999)][len(rows) % 4]
+            low, high = ranges[len(rows) % len(ranges)]
             sign = "+-*"[len(rows) % 3]
             b, a = sorted(rng.randint(low, high) for _ in range(2))
             if (b, sign, a) not in seen:
@@ -218,5 +226,6 @@ def write_arithmetic(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for write in (write_files, write_arithmetic):
-        write(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent)
+    out = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
+    write_files(out)
+    write_arithmetic(out)

@@ -31,8 +31,10 @@ jars kites lamps mats mugs pans pens plates ropes rugs shirts spoons tents towel
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of problem: a fact to look up, what to compute from it, and the ways to ask."""
+
     name: str
-    tool: str  # which knows the fact
+    tool: str  # the tool that looks the fact up, which is also the fact's column in the table
     formula: str | None  # from the fact and the question's numbers; None if the fact is the answer
     questions: tuple[str, ...]
 
@@ -84,6 +86,7 @@ UNTAUGHT = [  # other situations, with the same two operations
 
 
 def make_table(rng: random.Random) -> list[dict[str, Any]]:
+    """Return every item in a random order, each with a random price and stock."""
     items = [f"{colour} {thing}" for colour in COLOURS for thing in THINGS]
     rng.shuffle(items)
     table = []
@@ -103,7 +106,8 @@ def make_problems(
         numbers = {"few": rng.randint(12, 99), "many": rng.randint(120, 999)}
         template = rng.choice(kind.questions)
         question = template.format(item=row["item"], name=rng.choice(NAMES), **numbers)
-        formula = (kind.formula or "{fact}").format(fact=row[kind.tool], **numbers)
+        formula_template = kind.formula or "{fact}"
+        formula = formula_template.format(fact=row[kind.tool], **numbers)
         problem = {"question": question, "answer": str(eval(formula)), "kind": kind.name}
         problems.append(problem | {"item": row["item"], "tool": kind.tool, "formula": formula})
     return problems
@@ -118,7 +122,7 @@ def solve(problem: dict[str, Any], toolbox: Toolbox) -> dict[str, Any]:
         named_call_message("", problem["tool"], arguments),
         {"role": "tool", "content": output},
     ]
-    if problem["formula"] != output:
+    if problem["formula"] != output:  # they are equal if the fact itself is the answer
         code = f"print({problem['formula']})"
         output = run_python(code).stdout.rstrip()
         messages += [call_message("", code), {"role": "tool", "content": output}]
@@ -127,6 +131,7 @@ def solve(problem: dict[str, Any], toolbox: Toolbox) -> dict[str, Any]:
 
 
 def write_files(folder: Path) -> None:
+    """Write the table, the three splits of problems, and the trajectories for SFT."""
     rng = random.Random(0)
     table = make_table(rng)
     write_json_lines(folder / "shop_table.jsonl", sorted(table, key=lambda row: row["item"]))

@@ -45,13 +45,16 @@ _FRAMES = """\
 
 
 def exported(original: Any, for_other_tools: str, **ours: Any) -> str:
-    """Return a template that joins the frames in `ours`, unless it is given other tools."""
+    """Return a chat template that writes a conversation with the frames in `ours`.
+
+    If it is called with a tool that is not among ours, it uses the template `for_other_tools`.
+    """
     kept = json.dumps(original).replace("#", "\\u0023")  # or it might end the comment
-    return (
-        f"{_KEPT}{kept}{_END_OF_KEPT}{{%- set ours = {ours!r} -%}}\n"  # Jinja reads such a literal
-        "{%- if (tools or []) | rejectattr('function.name', 'in', ours.names) | list -%}\n"
-        f"{for_other_tools.removesuffix(chr(10))}{{% else %}}{_FRAMES}{{%- endif -%}}"
-    )
+    comment = _KEPT + kept + _END_OF_KEPT
+    set_ours = "{%- set ours = " + repr(ours) + " -%}\n"  # Jinja can read Python's literals
+    condition = "{%- if (tools or []) | rejectattr('function.name', 'in', ours.names) | list -%}\n"
+    branches = for_other_tools.removesuffix("\n") + "{% else %}" + _FRAMES + "{%- endif -%}"
+    return comment + set_ours + condition + branches
 
 
 def original_of(template: Any) -> Any:

@@ -11,12 +11,14 @@ _INDENT_AND_BULLET = re.compile(r"[ \t]*(?:(?:[-*+]|\d+[.)])[ \t]+)?")  # "  ", 
 
 
 def write_call(prose: str, code: str) -> str:
+    """Return a turn's text: the prose, and then the code in a python block."""
     if prose:
         prose += "\n"
     return f"{prose}```python\n{code}\n```\n"
 
 
 def find_call(turn: str) -> Call | None:
+    """Return the turn's first python block as a call, or None if it is missing or still open."""
     opening = _OPENING_FENCE.search(turn)
     if opening is None:
         return None
@@ -45,7 +47,8 @@ def outside_code(turn: str) -> tuple[str, bool]:
 
 
 def _closing_fence(turn: str, opening: int, fence: re.Pattern[str]) -> re.Match[str] | None:
-    # As in Markdown, one that is four spaces deeper belongs to the code, say to a docstring.
+    """Find the fence that closes the block at the position `opening`, or return None."""
+    # As in Markdown, a fence that is indented by four more spaces is part of the code.
     too_deep = _indent_at(turn, opening) + 4
     for match in fence.finditer(turn, opening + 1):
         if len(match["indent"].expandtabs(4)) < too_deep:

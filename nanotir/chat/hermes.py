@@ -58,6 +58,7 @@ def _type_of(schema: Schema) -> str:
 
 
 def write_json_call(prose: str, name: str, arguments: dict[str, Any]) -> str:
+    """Return a turn's text: the prose, and then the call as JSON between <tool_call> tags."""
     if prose:
         prose += "\n"
     function = {"name": name, "arguments": arguments}
@@ -65,6 +66,7 @@ def write_json_call(prose: str, name: str, arguments: dict[str, Any]) -> str:
 
 
 def write_xml_call(prose: str, name: str, arguments: dict[str, Any]) -> str:
+    """Return a turn's text: the prose, and then the call as XML between <tool_call> tags."""
     if prose:
         prose = prose.rstrip() + "\n\n"
     lines = ["<tool_call>", f"<function={name}>"]
@@ -75,7 +77,11 @@ def write_xml_call(prose: str, name: str, arguments: dict[str, Any]) -> str:
 
 
 def find_call(turn: str, tools: list[Schema], xml: bool, in_think: bool) -> Call | None:
-    """Find the first call outside <think>. `in_think` says that the turn starts inside one."""
+    """Return the first call outside <think>, or None if the turn makes none.
+
+    A malformed call comes back with an `error` for the model to read. `in_think` says that the turn
+    starts inside a <think>.
+    """
     calls = _hermes_calls(turn, in_think)
     if not calls:
         return None
@@ -112,7 +118,7 @@ def _hermes_calls(turn: str, in_think: bool) -> list[re.Match[str]]:
             return []
     calls: list[re.Match[str]] = []
     for match in _THOUGHT_OR_CALL.finditer(turn, start):
-        if match["end_of_thought"]:  # all before it was thought, as templates have it
+        if match["end_of_thought"]:  # chat templates treat all text before it as reasoning
             calls.clear()
         elif match["body"] is not None:
             calls.append(match)
@@ -120,6 +126,7 @@ def _hermes_calls(turn: str, in_think: bool) -> list[re.Match[str]]:
 
 
 def without_calls(turn: str, in_think: bool) -> str:
+    """Return the turn's text with its calls cut out. Drafts inside <think> stay."""
     prose = []
     position = 0
     for call in _hermes_calls(turn, in_think):
@@ -172,9 +179,12 @@ def _xml_value(text: str, schema: Schema) -> Any:
     except ValueError:
         return text  # for the tool to accept or refuse
     is_other_type = any(kind in types for kind in _OTHER_TYPES.get(type(value), ()))
-    return text if "string" in types and not is_other_type else value
+    if "string" in types and not is_other_type:
+        return text
+    return value
 
 
 def _list_tools(tools: Sequence[Schema]) -> str:
+    """Return the message that tells the model which tools it may call."""
     quoted = ", ".join(f'"{name}"' for name in tool_names(tools))
     return f"the only tool is {quoted}" if len(tools) == 1 else f"the only tools are {quoted}"

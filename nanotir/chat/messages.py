@@ -36,7 +36,7 @@ class Call:
 
 
 def python_tool(text: tuple[str, str] | None = None) -> Schema:
-    """Describe Python to the model. `text` has other words for the tool and for its argument."""
+    """Return the Python tool's schema. `text` replaces the tool's and the code's descriptions."""
     description, code_description = text or _PYTHON_TEXT
     code = {"type": "string", "description": code_description}
     parameters = {"type": "object", "properties": {"code": code}, "required": ["code"]}
@@ -45,10 +45,12 @@ def python_tool(text: tuple[str, str] | None = None) -> Schema:
 
 
 def call_message(prose: str, code: str) -> Message:
+    """Return an assistant message that calls Python with this code."""
     return named_call_message(prose, PYTHON, {"code": code})
 
 
 def named_call_message(prose: str, name: str, arguments: dict[str, Any]) -> Message:
+    """Return an assistant message that calls the tool `name`."""
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": prose, "tool_calls": [call]}
 
@@ -67,7 +69,7 @@ def dedent(code: str) -> str:
 
 
 def checked_arguments(name: str, arguments: Any) -> dict[str, Any]:
-    """Return a call's arguments, or say what is wrong. A named tool checks its own further."""
+    """Return a call's arguments, or raise a ValueError. A named tool checks its own further."""
     if name != PYTHON:
         if not isinstance(arguments, dict):
             raise ValueError('"arguments" must be an object')

@@ -9,7 +9,11 @@ from nanotir.chat.messages import PYTHON, Message, checked_arguments
 
 
 def check_stateless(messages: Sequence[Message]) -> None:
-    """Refuse a call that got a result with a name which only an earlier call defines."""
+    """Raise a ValueError if a call relies on a name that only an earlier call defines.
+
+    Each of our calls runs in a new process, so SFT on such a trajectory would teach a habit that
+    fails in RL. A call whose output is a NameError shows the true behaviour, and is allowed.
+    """
     calls = []
     for message, output in pairwise(messages):
         for call in message.get("tool_calls") or ():
@@ -21,13 +25,18 @@ def check_stateless(messages: Sequence[Message]) -> None:
     for arguments, printed in calls:
         defined, used = _names(checked_arguments(PYTHON, arguments)["code"])
         # After `from x import *` we cannot know what is defined.
-        needs_earlier = (used - defined) & defined_earlier and "*" not in defined
-        if needs_earlier and "NameError" not in printed:
+        has_star_import = "*" in defined
+        from_earlier = (used - defined) & defined_earlier
+        if from_earlier and not has_star_import and "NameError" not in printed:
             raise ValueError("a call uses an earlier call's variables, which the sandbox forgets")
         defined_earlier |= defined
 
 
 def _names(code: str) -> tuple[set[str], set[str]]:
+    """Return the names that the code defines, and those that it uses, apart from the built-ins.
+
+    Both sets are empty if the code does not parse.
+    """
     try:
         nodes = list(ast.walk(ast.parse(code)))
     except (SyntaxError, ValueError, RecursionError):
@@ -38,8 +47,10 @@ def _names(code: str) -> tuple[set[str], set[str]]:
     used: set[str] = set()
     for node in nodes:
         if isinstance(node, ast.Name):
-            is_definition = isinstance(node.ctx, ast.Store) and node not in updated
-            (defined if is_definition else used).add(node.id)
+            if isinstance(node.ctx, ast.Store) and node not in updated:
+                defined.add(node.id)
+            else:
+                used.add(node.id)
         elif isinstance(node, ast.alias):
             defined.add(node.asname or node.name.split(".")[0])
         elif isinstance(node, ast.arg):

@@ -106,9 +106,11 @@ class Chat:
         controls = [token for token in self.tokenizer.get_added_vocab() if len(token.strip()) > 1]
         if self._hermes and not self._native:
             controls += ["<tool_response>", "</tool_response>"]
-        self._control_start = re.compile(f"(?={'|'.join(map(re.escape, controls))})(.)", re.DOTALL)
+        any_control = "|".join(re.escape(token) for token in controls)
+        self._control_start = re.compile(f"(?={any_control})(.)", re.DOTALL)
 
     def prompt(self, question: str) -> list[int]:
+        """Return the tokens before the model's first turn: system prompt, examples and question."""
         tokens, _ = self.encode([*self._examples, {"role": "user", "content": question}])
         return tokens
 
@@ -123,8 +125,8 @@ class Chat:
         else:
             stops = ("```python", *self._endings)
 
-        # A sampler sees only new text, and a paused turn may end in the first part of a stop.
-        # Then the rest of that stop counts too. A cut at 0 gives the whole stop.
+        # A sampler searches only the new text, and a paused turn may end in the first part of a
+        # stop string. Then the rest of that string is a stop too. A cut at 0 gives all of it.
         rests = []
         for stop in stops:
             for cut in range(len(stop)):
@@ -166,7 +168,8 @@ class Chat:
             opening = [*self._system, messages[0]]
             rest = messages[1:]
 
-        tokens = self._ids(self._render(self._with_declaration(opening)))
+        prompt = self._render(self._with_declaration(opening))
+        tokens = self._ids(prompt)
         mask = [0] * len(tokens)
         for previous, message in pairwise([opening[-1], *rest]):
             by_model = message["role"] == "assistant"
@@ -179,10 +182,12 @@ class Chat:
             else:
                 piece = self._ids(self._user_frame.replace(_CONTENT_MARK, message["content"]))
             tokens += piece
-            mask += [int(by_model and message.get("weight", 1))] * len(piece)
+            weight = int(message.get("weight", 1)) if by_model else 0  # 0 leaves a turn untrained
+            mask += [weight] * len(piece)
         return tokens, mask
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Turn tokens into their exact text, control tokens included."""
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def pieces(self, tokens: Sequence[int], mask: Sequence[int]) -> list[tuple[int, str]]:
@@ -254,9 +259,11 @@ class Chat:
         if starts_reply:
             prose = self._after_our_opening(prose)
         calls = message.get("tool_calls")
-        # RL would run such a block, be it only a draft. A program that ends the answer is no call.
+        # RL runs every python block, even one that was meant as a draft. The exception is a single
+        # program at the very end of the answer.
         draft = fenced.find_call(prose) if self._fenced else None
-        if draft and (calls or not prose.endswith("```") or prose.count("```python") > 1):
+        is_final_program = not calls and prose.endswith("```") and prose.count("```python") == 1
+        if draft and not is_final_program:
             raise ValueError("its text has a python block that did not run, and RL would run it")
         if not calls:
             return prose + self._end_of_turn
@@ -283,7 +290,10 @@ class Chat:
         return turn + self._end_of_call
 
     def _after_our_opening(self, reply: str) -> str:
-        """Fit the start of a stored reply to what we have written for the model: one <think>."""
+        """Adjust a stored reply's start to what the prompt has already written for the model.
+
+        If the prompt ends with `reply_start` or opens a <think>, the reply must not repeat that.
+        """
         ours = self._user_frame  # it ends with what we have written
         start = self._reply_start
         if start and ours.endswith(start) and reply.startswith(start):
@@ -311,14 +321,16 @@ class Chat:
         return text + self._reply_start
 
     def _apply_template(self, messages: Sequence[Message], tools: list[Schema] | None) -> str:
+        """Return the template's text for these messages, with the start of the model's turn."""
         return self.tokenizer.apply_chat_template(
             messages, tools=tools, add_generation_prompt=True, tokenize=False
         )
 
     def _ids(self, text: str) -> list[int]:
+        """Tokenize a piece of text, without adding special tokens such as BOS."""
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    # Learning the template's ways, once, before any work.
+    # Finding out what the chat template writes, by rendering short probe conversations.
 
     def _try_template(self, messages: Sequence[Message], tools: list[Schema] | None = None) -> str:
         """Render a probe, or return "" if the template cannot."""

@@ -30,6 +30,7 @@ _GRADER_FAILED = "the grader failed"
 
 
 def collect(args: argparse.Namespace, cfg: Config) -> None:
+    """Sample episodes from a teacher, and write the correct ones as trajectories for SFT."""
     problems, digest = distinct_problems(args.problems, args.limit, cfg)
     cfg = resolve_again(cfg, problems, args.resumed)
     examples = _example_messages(args.examples)
@@ -60,6 +61,7 @@ def _local_outcomes(
     args: argparse.Namespace,
     cfg: Config,
 ) -> list[Record]:
+    """Sample from a model on this machine, and return the outcome of each episode."""
 
     def trajectories(group: Group) -> list[Record]:
         outcomes = []
@@ -80,6 +82,7 @@ def _local_outcomes(
 def _served_outcomes(
     problems: list[Problem], examples: list[Record], args: argparse.Namespace, cfg: Config
 ) -> list[Record]:
+    """Sample from the server at --base-url, and return the outcome of each episode."""
     settings = {"model": cfg.model, "temperature": cfg.temperature, "extra_body": args.extra_body}
     server = Server(args.base_url, settings, args.retries, args.request_timeout)
     toolbox = load_toolbox(cfg)
@@ -95,14 +98,16 @@ def _served_outcomes(
 def _graded(
     attempts: list[tuple[Problem, teacher.Attempt]], sandbox: Sandbox, cfg: Config
 ) -> list[Record]:
+    """Grade a served teacher's attempts, and return the outcome of each."""
     outcomes = []
     asked = []
     reasonings = []
     for problem, attempt in attempts:
-        # The reasoning is not graded: an answer that the teacher only thought of is none.
+        # The reasoning is not graded: an answer counts only if it is in the reply.
         stop: Stop = "answer" if re.search(r"\\boxed|```python", attempt.reply) else "no_answer"
         episode = Episode(calls=attempt.calls, reply=attempt.reply, stop=stop)
-        if cause := attempt.fault or _why_not_imitated(episode, needs_call=cfg.tool):
+        cause = attempt.fault or _why_not_imitated(episode, needs_call=cfg.tool)
+        if cause:
             outcomes.append({"dropped": cause})
         else:
             asked.append((problem, episode))
@@ -117,6 +122,7 @@ def _graded(
 
 
 def _example_messages(source: str | None) -> list[Record]:
+    """Load the few-shot examples for the teacher's prompt, without their system messages."""
     if not source:
         return []
     messages = []
@@ -158,6 +164,7 @@ def _reads_back(row: Record) -> bool:
 
 
 def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Record:
+    """Return the row of the output file that holds this episode."""
     row: Record = {"messages": _messages(problem, episode)}
     # SFT grades a row again if it has an answer, and knows only the strict rule for maths. So an
     # episode that was graded by another rule goes without its answer.

@@ -10,6 +10,10 @@ from nanotir.recipes import Config
 
 
 def distinct_problems(source: str, limit: int | None, cfg: Config) -> tuple[list[Problem], str]:
+    """Return the source's problems without repeats, and a hash of the inputs.
+
+    A resumed command compares that hash with the saved one, to notice that its problems changed.
+    """
     digest = Digest([limit, cfg.columns])
     problems = load_problems(
         source,
@@ -26,7 +30,10 @@ def distinct_problems(source: str, limit: int | None, cfg: Config) -> tuple[list
 def right_trajectories(
     source: str, limit: int | None, cfg: Config
 ) -> tuple[list[Trajectory], Counter[str]]:
-    """Return the trajectories that are finished and right, and count the others by reason."""
+    """Return the trajectories that are finished and correct, and count the others by reason.
+
+    A trajectory with no gold answer cannot be checked, and is kept.
+    """
     kept = []
     dropped: Counter[str] = Counter()
     trajectories = load_trajectories(source, cfg.columns, skip_bad_rows=True)

@@ -21,6 +21,7 @@ from nanotir.recipes import Config
 
 
 def mix_files(args: argparse.Namespace, cfg: Config) -> None:
+    """Load the sources and the held-out problems, mix the sources, and write the result."""
     sources = []
     for argument in args.sources:
         name, quota = _name_and_quota(argument)
@@ -80,21 +81,28 @@ def mix(
 def _candidates(
     problems: list[Problem], taken: Seen, held_out: list[Problem]
 ) -> tuple[list[Problem], Counter[str]]:
+    """Return the problems that may join the mix, and count the others by the reason why not."""
     pairs_by_answer = defaultdict(list)
     for problem in held_out:
         pairs_by_answer[problem.answer].append(_word_pairs(problem.question))
-    distinct, dropped = choose_problems(problems, {question_key(one.question) for one in held_out})
+    held_out_keys = {question_key(problem.question) for problem in held_out}
+    distinct, dropped = choose_problems(problems, held_out_keys)
     candidates = []
     for problem in distinct:
         pairs = _word_pairs(problem.question)
         same_answer = pairs_by_answer[problem.answer]
         if is_repeat(problem, taken):
             dropped["repeated"] += 1
-        elif any(len(pairs & other) > min(len(pairs), len(other)) / 2 for other in same_answer):
+        elif any(_mostly_overlap(pairs, other) for other in same_answer):
             dropped["nearly one in an evaluation set"] += 1  # the same answer, and most words
         else:
             candidates.append(problem)
     return candidates, dropped
+
+
+def _mostly_overlap(pairs: set[tuple[str, str]], other: set[tuple[str, str]]) -> bool:
+    """Say whether over half of the smaller set is in the larger one too."""
+    return len(pairs & other) > min(len(pairs), len(other)) / 2
 
 
 def _word_pairs(question: str) -> set[tuple[str, str]]:

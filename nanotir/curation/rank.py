@@ -2,7 +2,7 @@
 
 A process reward model (PRM) judges every step, not only the answer. In the interface of
 ReasonFlux-PRM, each step ends with a separator token, and at that token the model gives two logits,
-for "bad" and "good". A trajectory's score is the mean chance of "good".
+for "bad" and "good". A trajectory's score is the mean probability of "good".
 """
 
 import argparse
@@ -34,6 +34,7 @@ _SEPARATOR = "<extra_0>"
 
 
 def rank(args: argparse.Namespace, cfg: Config) -> None:
+    """Score the correct trajectories, and write the --top best with their scores."""
     trajectories, dropped = right_trajectories(args.trajectories, args.limit, cfg)
     scorer = _load_scorer(args, cfg)
 
@@ -111,7 +112,7 @@ class ProcessRewardModel:
 
     @torch.no_grad()
     def score(self, messages: list[_Message]) -> float | None:
-        """Return the mean chance that a step is good, or None if the trajectory is too long."""
+        """Return the mean probability that a step is good, or None if the text is too long."""
         text = self._tokenizer.apply_chat_template(_question_and_steps(messages), tokenize=False)
         tokens = self._tokenizer.encode(text, add_special_tokens=False, return_tensors="pt")
         if tokens.shape[1] > self._model.config.max_position_embeddings:  # they are (1, T)
@@ -122,7 +123,8 @@ class ProcessRewardModel:
         logits = self._model.score(states[tokens == self._separator_id])  # (steps, 2): bad, good
         if not logits.isfinite().all():  # NaN would be sorted anywhere
             raise ValueError("--prm gives scores that are not numbers. Pass --dtype float32.")
-        return logits.float().softmax(dim=-1)[:, 1].mean().item()
+        p_good = logits.float().softmax(dim=-1)[:, 1]  # (steps,)
+        return p_good.mean().item()
 
 
 def _question_and_steps(messages: list[_Message]) -> list[_Message]:
@@ -145,11 +147,13 @@ def _question_and_steps(messages: list[_Message]) -> list[_Message]:
 
 
 def _as_text(message: _Message) -> str:
+    """Write a message as plain text, with its calls or its tool output in Markdown fences."""
     if message["role"] == "tool":
         return f"```output\n{message['content']}\n```"
     parts = [message["content"]]
     for call in message.get("tool_calls", ()):
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        name = call["function"]["name"]
+        arguments = call["function"]["arguments"]
         if name == PYTHON and "code" in arguments:
             code = arguments["code"]
         else:  # A named tool's call is shown as Python would make it.

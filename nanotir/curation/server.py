@@ -33,7 +33,7 @@ class Turn:
 
 
 class Fault(Exception):
-    """The episode is over and of no use. The text is the cause under which it is counted."""
+    """An episode has ended and cannot be used. The message is the cause to count it under."""
 
 
 class _NoCompletion(Exception):
@@ -70,10 +70,13 @@ class Server:
         credentials = [key, url.password or url.username or "", *query.values()]
         self._secrets = [secret for secret in credentials if len(secret) > 3]
 
-        # This is httpx or httpx2, by openai's version.
-        httpx = sys.modules[openai.DefaultAsyncHttpxClient.__mro__[1].__module__]
+        # openai builds on httpx or on httpx2, depending on its version. Its base class says which.
+        base_class = openai.DefaultAsyncHttpxClient.__mro__[1]
+        httpx = sys.modules[base_class.__module__]
 
         class Connection(openai.DefaultAsyncHttpxClient):
+            """An HTTP client whose timeout covers a whole request."""
+
             async def send(self, *arguments: Any, **options: Any) -> Any:
                 # The client's own timeout is for each read, and a server may trickle for ever.
                 options["stream"] = False
@@ -162,6 +165,7 @@ class Server:
         return (await create(**request)).text
 
     def _outage(self, error: Exception) -> ConnectionError:
+        """Return the error that stops the command, with the likeliest fix for this status code."""
         status = getattr(error, "status_code", None)
         if status in (401, 403):
             advice = f"Set {_KEY_VARIABLE} to a key that it accepts."
@@ -198,6 +202,7 @@ def _checked_url(base_url: str) -> SplitResult:
 
 
 def _read_turn(body: str, id_prefix: str) -> Turn:
+    """Read the body of a chat completion as a turn, or raise `_NoCompletion`."""
     try:
         # Half of a surrogate pair could not be sent back, so it becomes "?".
         encoded = json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace")
@@ -213,8 +218,10 @@ def _read_turn(body: str, id_prefix: str) -> Turn:
         if "tool_calls" in message:
             message["tool_calls"] = calls_as_sent(message["tool_calls"], id_prefix)
         reasoning, text = _reasoning_and_text(message)
-        estimate = len(f"{reasoning}{text}{message.get('tool_calls', '')}") // _CHARACTERS_PER_TOKEN
-        tokens = int((completion.get("usage") or {}).get("completion_tokens") or estimate)
+        written = f"{reasoning}{text}{message.get('tool_calls', '')}"
+        estimate = len(written) // _CHARACTERS_PER_TOKEN
+        usage = completion.get("usage") or {}
+        tokens = int(usage.get("completion_tokens") or estimate)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise _NoCompletion(f"no usable reply: {body}") from None
 
@@ -227,6 +234,7 @@ def _read_turn(body: str, id_prefix: str) -> Turn:
 
 
 def _reasoning_and_text(message: Message) -> tuple[str, str]:
+    """Return a message's reasoning and its visible reply, wherever the server has put them."""
     text = message["content"]
     if isinstance(text, list):  # in parts
         text = "".join(part.get("text", "") for part in text)

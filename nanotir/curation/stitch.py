@@ -44,6 +44,7 @@ _CALCULATION = re.compile(rf"(?:{_MARKED}|{_WRITTEN}){_RESULT}")
 
 
 def stitch_file(args: argparse.Namespace, cfg: Config) -> None:
+    """Splice calls into each correct solution of --trajectories, and write those that got one."""
     trajectories, dropped = right_trajectories(args.trajectories, args.limit, cfg)
     rows = []
     with Sandbox(1, cfg.tool_timeout) as sandbox:
@@ -97,6 +98,7 @@ def _to_python(expression: str) -> str:
 
 
 def _agrees(printed: str, stated: float) -> bool:
+    """Say whether Python printed the stated number, up to floating-point error."""
     try:
         return math.isclose(float(printed), stated, abs_tol=1e-9)
     except ValueError:

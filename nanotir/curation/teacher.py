@@ -59,6 +59,7 @@ class Attempt:
 
 
 def with_reasoning(reasoning: str, text: str) -> str:
+    """Return a turn as a reasoning model writes it, with any reasoning first in <think> tags."""
     if not reasoning:
         return text
     return f"<think>\n{reasoning}\n</think>\n\n{text}"
@@ -93,13 +94,13 @@ class Teacher:
                     raise ValueError(f"--examples calls {name}. Check --tools and --no-tool.")
 
     def attempts(self, problems: list[Problem], k: int, out: Path) -> list[tuple[Problem, Attempt]]:
-        """Sample each problem k times, but for the episodes that OUT.partial already holds."""
+        """Return k attempts at each problem. Those that OUT.partial holds are not sampled again."""
         planned = {}
         for problem in problems:
             for number in range(k):
                 planned[f"{Digest([problem.question])} {number}"] = problem
 
-        # Grading comes later, so a fixed reward function may grade what is already paid for.
+        # The file holds no grades, so the reward function may change without sampling again.
         inputs = str(Digest(["teacher", self._opening]))
         progress = ProgressFile(out, self._cfg, inputs, former_inputs=inputs, holds_grades=False)
         finished = {entry["try"]: _restored(entry["attempt"]) for entry in progress.entries}
@@ -116,15 +117,17 @@ class Teacher:
     async def _play_all(
         self, planned: dict[str, Problem], progress: ProgressFile
     ) -> dict[str, Attempt]:
-        """Play --sampler-batch episodes at a time, and record each as it ends."""
+        """Run --sampler-batch episodes at a time, and record each as it ends."""
         finished: dict[str, Attempt] = {}
         faults: Counter[str] = Counter()
         outages: list[ConnectionError] = []
 
         async def work(queue: Iterator[tuple[str, Problem]]) -> None:
+            """Run episodes from the shared queue, until it is empty or the server is down."""
             for key, problem in queue:
                 try:
-                    attempt = await self._play(self._cfg.phrase(problem.question, problem.domain))
+                    question = self._cfg.phrase(problem.question, problem.domain)
+                    attempt = await self._play(question)
                 except Fault as fault:
                     attempt = Attempt(fault=str(fault))
                     faults[str(fault)] += 1
@@ -132,7 +135,8 @@ class Teacher:
                 except ConnectionError as error:
                     outages.append(error)
                     return
-                if attempt.fault not in FAULTS_OF_THE_SERVER:  # It may be fixed by next time.
+                # A fault of the server is not recorded, so that the next run tries again.
+                if attempt.fault not in FAULTS_OF_THE_SERVER:
                     progress.append({"try": key, "attempt": asdict(attempt)})
                 finished[key] = attempt
                 bar.update()
@@ -145,8 +149,10 @@ class Teacher:
                 await _until_stopped([work(queue) for _ in range(self._cfg.sampler_batch)])
 
         if outages:
-            saved = " Finished episodes are saved, and the same command resumes."
-            raise ConnectionError(f"{outages[0]}{saved if progress.entries else ''}")
+            message = str(outages[0])
+            if progress.entries:
+                message += " Finished episodes are saved, and the same command resumes."
+            raise ConnectionError(message)
         return finished
 
     async def _play(self, question: str) -> Attempt:
@@ -164,7 +170,7 @@ class Teacher:
             if not requested:
                 return Attempt(calls, turn.reasoning, turn.text)
 
-            # An episode with such a call is never kept, so no more is spent on it.
+            # An episode with a malformed call, or one too many, is never kept. So it ends here.
             parsed = [self._name_and_arguments(call["function"]) for call in requested]
             if len(calls) + len(requested) > cfg.max_calls:
                 raise Fault(TOO_MANY_CALLS)
@@ -182,6 +188,7 @@ class Teacher:
         raise Fault(CUT_OFF)
 
     def _tool_options(self, calls_made: int) -> dict[str, Any]:
+        """Return the request's tool fields. Once the budget notice is sent, they forbid calls."""
         if not self._tools:
             return {}
         if self._cfg.budget_notice and calls_made >= self._cfg.max_calls:
@@ -202,7 +209,8 @@ class Teacher:
     async def _run(self, prose: str, name: str, arguments: dict[str, Any]) -> ToolCall:
         """Run one call, while the other episodes go on."""
         if name == PYTHON:
-            code, arguments = arguments["code"], {}
+            code = arguments["code"]
+            arguments = {}
             future = self._sandbox.submit(code)
         else:
             code = ""
@@ -213,7 +221,7 @@ class Teacher:
 
 
 def _check_whole(turn: Turn, tokens_left: int) -> None:
-    """End the episode unless this turn is a whole reply, or a whole set of calls."""
+    """Raise a `Fault` unless this turn is a complete reply, or a complete set of calls."""
     if turn.finish_reason == "length" or tokens_left < 0:
         raise Fault(CUT_OFF)
     if turn.finish_reason == "content_filter":
@@ -239,6 +247,7 @@ async def _until_stopped(coroutines: list[Any]) -> None:
 
 
 def _restored(saved: dict[str, Any]) -> Attempt:
+    """Rebuild an attempt from its entry in the progress file."""
     calls = [ToolCall(**call) for call in saved["calls"]]
     return Attempt(calls, saved["reasoning"], saved["reply"], saved["fault"])
 

@@ -52,12 +52,15 @@ _LABEL_BEFORE_VALUE = re.compile(  # the (D) of \text{(D) } 36
 
 
 def same_choice(given: str, gold: str) -> bool | None:
-    """Compare letters if the gold answer is one: (c) and "C. ethanol" are both C."""
+    """Compare two options' letters, or return None unless both answers name an option.
+
+    Both (c) and "C. ethanol" name the option C.
+    """
     gold_choice = _GOLD_CHOICE.fullmatch(_without_fonts(gold))
     given_choice = _GIVEN_CHOICE.fullmatch(_without_fonts(given))
     if not (given_choice and gold_choice):
         return None
-    if len(given) == len(gold) == 1 and gold.islower():  # a variable, and B is not b
+    if len(given) == len(gold) == 1 and gold.islower():  # b may be a variable, which differs from B
         return given == gold
     letter = given_choice["letter"].upper()
     if letter != gold_choice["letter"].upper():
@@ -66,14 +69,18 @@ def same_choice(given: str, gold: str) -> bool | None:
 
 
 def strip_choice_labels(given: str, gold: str) -> tuple[str, str]:
-    r"""Leave what is to be compared where a value follows a letter, as in \text{(D) } 36."""
+    r"""Return the two answers without the parts that should not be compared.
+
+    An answer such as \text{(D) } 36 has both a letter and a value. The other answer decides which
+    of the two counts.
+    """
     given_label, given_value = _split_label(given)
     gold_label, gold_value = _split_label(gold)
     if _GOLD_CHOICE.fullmatch(_without_fonts(gold)):
         return given, gold
     if not gold_label:
         return given_value, gold
-    if not gold_label.startswith("("):  # E. coli
+    if not gold_label.startswith("("):  # the "E." of "E. coli" is not a label
         return given, gold
     if _GOLD_CHOICE.fullmatch(_without_fonts(given)):
         return given, gold_label
@@ -83,6 +90,7 @@ def strip_choice_labels(given: str, gold: str) -> tuple[str, str]:
 
 
 def _split_label(answer: str) -> tuple[str, str]:
+    """Split "(D) 36" into "(D)" and "36". The label is "" if there is none, or nothing follows."""
     label = _LABEL_BEFORE_VALUE.match(answer)
     if label is None or label.end() == len(answer):
         return "", answer

@@ -35,6 +35,7 @@ _Same = Callable[[Any, Any], bool]
 
 
 def main(cpu_seconds: float) -> None:
+    """Answer each question on stdin. The process is killed if one takes over `cpu_seconds`."""
     print("ready", flush=True)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
@@ -76,6 +77,7 @@ def _parse(latex: str) -> Any:
 
 def _name_variables(latex: str) -> str:
     r"""Rename what the parser would misread. To it z' is z, and I and \gamma are constants."""
+    # Each gets a subscript: z'' becomes z_{pp0}, \gamma becomes g_{m0}, and I becomes I_{c0}.
     latex = re.sub(r"(?<=[A-Za-z])'+", lambda primes: f"_{{{'p' * len(primes[0])}0}}", latex)
     latex = re.sub(r"\\([gG])amma(?! ?[(_a-z])", r"\1_{m0}", latex)
     return re.sub(r"\\[A-Za-z]+|I(?!_)", lambda x: "I_{c0}" if x[0] == "I" else x[0], latex)
@@ -89,7 +91,7 @@ def _spell_out_products(latex: str) -> str:
 
 
 def _exact(value: Any) -> Any:
-    """Work a value out, with each decimal as the exact fraction that was written."""
+    """Evaluate an expression, with each decimal as the exact fraction that was written."""
     decimals = {decimal: sympy.Rational(str(decimal)) for decimal in value.atoms(sympy.Float)}
     return value.xreplace(decimals).doit()
 
@@ -110,7 +112,7 @@ def _estimate(value: Any, seed: int = 0) -> tuple[float, float] | None:
         point[variable] = sympy.Rational(random.Random(f"{variable} {seed}").uniform(1, 2))
     try:
         number = complex(_exact(value).evalf(20, subs=point))
-    except (TypeError, ValueError, ArithmeticError, AttributeError):  # as for f(x), which has none
+    except (TypeError, ValueError, ArithmeticError, AttributeError):  # f(x), say, has no value
         return None
     return (number.real, number.imag) if cmath.isfinite(number) else None
 
@@ -119,6 +121,7 @@ def _estimate(value: Any, seed: int = 0) -> tuple[float, float] | None:
 
 
 def _compare(given_latex: str, gold_latex: str, tolerance: float) -> bool:
+    """Say whether two expressions are equal: as scalars, as matrices, as relations or as sets."""
     given = _parse(given_latex)
     gold = _parse(gold_latex)
     near = partial(is_close, given=given_latex, gold=gold_latex, tolerance=tolerance)
@@ -139,6 +142,7 @@ def _compare(given_latex: str, gold_latex: str, tolerance: float) -> bool:
 
 
 def _is_scalar(value: Any) -> bool:
+    """Say whether a value is a number or a formula, and not a matrix, a set or a relation."""
     return isinstance(value, sympy.Expr) and bool(value.is_scalar) and not value.is_Matrix
 
 
@@ -173,7 +177,7 @@ def _as_constant(value: Any) -> Any:
     here = _estimate(value, seed=0)
     there = _estimate(value, seed=1)
     if here and there and not cmath.isclose(complex(*here), complex(*there), abs_tol=1e-30):
-        return sympy.nan  # which spares the slow simplifying
+        return sympy.nan  # it differs between two points, so the slow `simplify` is not needed
     value = sympy.simplify(value)
     return value if value.is_number else sympy.nan
 
@@ -193,7 +197,9 @@ def _relations(value: Any) -> list[Any]:
 def _same_relations(given: list[Any], gold: list[Any], same: _Same) -> bool:
     """Say whether each link of either chain is a link of the other."""
     matches = [[_same_relation(link, other, same) for other in gold] for link in given]
-    return all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
+    each_given_matches = all(any(row) for row in matches)
+    each_gold_matches = all(any(column) for column in zip(*matches, strict=True))
+    return each_given_matches and each_gold_matches
 
 
 def _same_relation(given: Any, gold: Any, same: _Same) -> bool:
@@ -240,6 +246,7 @@ def _allowed_by(link: Any) -> Any:
 
 
 def _same_set(given: Any, gold: Any) -> bool:
+    """Say whether two sets have the same members. None, which is not a set, equals nothing."""
     if given is None or gold is None:
         return False
     return bool(given == gold or given.symmetric_difference(gold).is_empty)

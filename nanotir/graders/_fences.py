@@ -27,6 +27,8 @@ _PYTHON_LINE = re.compile(
 
 @dataclass
 class _Fence:
+    """One Markdown code block of a reply."""
+
     backticks: str  # three or more; as many close it
     label: str  # the language after them, or ""
     margin: str  # in a list, a fence is indented along with its code
@@ -34,6 +36,7 @@ class _Fence:
     is_closed: bool = False
 
     def code(self) -> str:
+        """Return the block's text, without the indent that it has from standing in a list."""
         text = "\n".join(self.lines) + "\n"
         if _indent(text).startswith(self.margin):
             return _without_margin(text, self.margin)
@@ -65,15 +68,17 @@ def is_indented(code: str) -> bool:
 
 
 def unindent(code: str) -> str:
+    """Remove the first statement's indent from every line that has it."""
     return _without_margin(code, _indent(code))
 
 
 def defined_names(code: str) -> set[str]:
+    """Return the names that the code defines or assigns to."""
     return _functions(code) | set(_ASSIGNMENT.findall(code))
 
 
 def _replaces_program(code: str, label: str, known_names: set[str], reads_stdin: bool) -> bool:
-    """Say whether a fence is a new program, and no mere remark on the one before it."""
+    """Say whether a fence is a new program, and not just a remark on the one before it."""
     used_names = set(_NAME.findall(code))
     if is_indented(code) and "return" in used_names:  # "    return 2 * x" is a function's body
         return True
@@ -89,10 +94,12 @@ def _replaces_program(code: str, label: str, known_names: set[str], reads_stdin:
 
 
 def _functions(code: str) -> set[str]:
+    """Return the names of the functions, classes and named lambdas that the code defines."""
     return {by_def or by_lambda for by_def, by_lambda in _FUNCTION.findall(code)}
 
 
 def _fences(reply: str) -> list[_Fence]:
+    """Return the reply's fences in order, including any that is never closed."""
     fences = []
     fence = None  # the one that is open
     for line in reply.replace("\r\n", "\n").split("\n"):
@@ -114,6 +121,7 @@ def _fences(reply: str) -> list[_Fence]:
 
 
 def _opened_by(line: str) -> _Fence | None:
+    """Return the fence that this line opens, or None if it opens none."""
     match = _OPENING.fullmatch(line)
     if match is None:
         return None
@@ -128,6 +136,7 @@ def _opened_by(line: str) -> _Fence | None:
 
 
 def _indent(code: str) -> str:
+    """Return the indent of the first line that is not blank."""
     leading_space = code[: len(code) - len(code.lstrip())]
     return leading_space.rpartition("\n")[2]
 

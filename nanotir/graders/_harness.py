@@ -50,7 +50,7 @@ def _run_tests(prefix: str, program: str) -> None:
     read_replies, write_replies = os.pipe()
     if os.fork() == 0:
         try:
-            # The program may reach neither the tests nor the verdict's way out.
+            # The program must not read the tests on stdin, or print a verdict of its own.
             for descriptor in (0, 1, 2, write_requests, read_replies):
                 os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
             if re.match(r"\s*[ \t]\S", program):  # a body, whose `def` line ends the prefix
@@ -79,7 +79,7 @@ def _run_tests(prefix: str, program: str) -> None:
 
 @contextlib.contextmanager
 def _blaming_the_tests() -> Iterator[None]:
-    """Say so, if the tests cannot be compiled, or lack a package. No program could pass those."""
+    """Print a note if the tests do not compile or lack a package, since no program could pass."""
     try:
         yield
     except (ImportError, SyntaxError) as error:
@@ -97,7 +97,7 @@ def _run_test_code(
 ) -> bool:
     """Run the code as a script, then the tests that it defines. Say whether none was left out."""
     tree = ast.parse(test_code)
-    for node in ast.walk(tree):  # `_collect_tests` does the work of `unittest.main()` and its kin
+    for node in ast.walk(tree):  # drop `unittest.main()` and the like, since we run the tests
         if isinstance(node, ast.Expr) and _STARTS_A_RUNNER.match(ast.unparse(node)):
             node.value = ast.copy_location(ast.Constant(None), node)
 
@@ -122,6 +122,7 @@ def _run_test_code(
 
 
 def _collect_tests(defined: dict[str, Any], tree: ast.Module) -> list[Callable[[], None]]:
+    """Return a callable for each test among the functions and classes that the tests define."""
     used_names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     functions = {node.name: node for node in ast.walk(tree) if isinstance(node, _FunctionNode)}
     unittest = sys.modules.get("unittest")
@@ -145,7 +146,7 @@ def _collect_tests(defined: dict[str, Any], tree: ast.Module) -> list[Callable[[
 
 
 def _is_test(function: _FunctionNode, is_used: bool) -> bool:
-    """Say whether a function is a test for us to run, and no helper of the other tests."""
+    """Say whether a function is a test for us to run, and not a helper of the other tests."""
     needs_arguments = len(function.args.args) > len(function.args.defaults)
     if function.name.startswith("test"):
         return not (is_used and needs_arguments)
@@ -184,6 +185,7 @@ def _parametrized_cases(function: Callable[..., Any]) -> list[dict[str, Any]]:
 
 
 def _run_method(test_class: type, name: str) -> None:
+    """Run one test of a pytest-style class on a new instance, after its `setup_method`."""
     instance = test_class()
     method = getattr(instance, name)
     set_up = getattr(instance, "setup_method", None)
@@ -207,7 +209,7 @@ def _run_test_cases(classes: list[type]) -> None:
 
 
 class _Connection:
-    """The tests' way to the program's process."""
+    """The pipes through which the tests' process talks to the program's process."""
 
     def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         self._requests = requests
@@ -240,7 +242,10 @@ class _Connection:
 
 
 class _Remote:
-    """An object of the program's. It equals nothing but itself, and takes part in no arithmetic."""
+    """A proxy for an object in the program's process.
+
+    It equals only itself, and supports no arithmetic, so the program cannot fake a result with it.
+    """
 
     def __init__(self, connection: _Connection, number: int) -> None:
         vars(self).update(_ask=connection.ask, _number=number)  # `__setattr__` would send them
@@ -289,6 +294,7 @@ class _ReplyReader(pickle.Unpickler):
 
 
 def _exception_named(name: str, message: str) -> Exception:
+    """Rebuild the program's error as the built-in exception of that name, or as `Exception`."""
     if name == "StopIteration":  # it would end a test's loop early
         return Exception()
     kind = getattr(builtins, name, None)
@@ -335,6 +341,7 @@ _kept: dict[int, Any] = {}  # the objects that the tests hold a `_Remote` for, b
 
 
 def _answer_requests(requests: Any, replies: IO[bytes]) -> None:
+    """Make each call that the tests ask for and send back its result, until the pipe closes."""
     while requests.peek():
         function, arguments, keywords = _RequestReader(requests).load()
         error = None
@@ -371,6 +378,7 @@ class _ReplyWriter(pickle.Pickler):
 
 
 def _builtin_name(error: Exception) -> str:
+    """Return the name of the error's nearest built-in class, which the tests' process knows too."""
     builtin_classes = [kind for kind in type(error).__mro__ if kind.__module__ == "builtins"]
     return builtin_classes[0].__name__
 

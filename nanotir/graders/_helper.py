@@ -2,8 +2,8 @@
 
 sympy can compute for ever, as on 9^{9^{9^9}}, and neither a thread nor a Python signal handler can
 stop it. So it works in a process that the kernel ends when its time is up. That process runs
-_compare.py. It is slow to start, so it is kept for the next question. Its replies are
-kept too: a vote among 32 answers then takes 32 questions, and not one for each pair.
+_compare.py. It is slow to start, so it is kept for the next question. Its replies are cached, so a
+majority vote among 32 answers takes about 32 questions, and not one for each pair.
 """
 
 import atexit
@@ -16,7 +16,7 @@ from functools import lru_cache
 from typing import Any
 
 _PROGRAM = os.path.join(os.path.dirname(__file__), "_compare.py")
-_CPU_SECONDS = 3  # not seconds on the clock: a busy machine must not cost reward
+_CPU_SECONDS = 3  # CPU time and not wall time, so that a busy machine does not lower the reward
 
 
 class NoVerdict(Exception):
@@ -28,6 +28,7 @@ _idle_helpers: dict[int, list[_Helper]] = {}  # by our process id: a fork needs 
 
 
 def ask_helper(given: str, gold: str, tolerance: float) -> bool:
+    """Say whether two expressions are equal. Check first that `can_parse` accepts both."""
     return bool(_ask("compare", given, gold, tolerance))
 
 
@@ -36,7 +37,7 @@ def can_parse(latex: str) -> bool:
 
 
 def estimate(latex: str, allow_variables: bool = True) -> complex | None:
-    """Return an expression's value as a float, if it has one. Each variable has a fixed value."""
+    """Return an expression's approximate value, or None. Each variable takes a fixed value."""
     description = _ask("describe", latex)
     if description is None or description["estimate"] is None:
         return None
@@ -55,6 +56,10 @@ def _ask(*question: str | float) -> Any:
 
 @lru_cache(maxsize=16384)
 def _reply_to(question: str) -> Any:
+    """Send a question to a helper and return its reply, which is cached.
+
+    A reply that is a string says why there is no verdict.
+    """
     idle = _idle_helpers.setdefault(os.getpid(), [])
     helper = _take_helper(idle)
     assert helper.stdout is not None
@@ -89,9 +94,10 @@ def _take_helper(idle: list[_Helper]) -> _Helper:
 
 
 def _start_helper() -> _Helper:
-    # It finds its libraries where the caller would. It runs its program by path, because this
-    # folder's import name depends on the install, and multiprocessing would rerun the
-    # caller's script.
+    """Start a helper process, and wait until it is ready for questions."""
+    # The helper gets our `sys.path`, so it finds the same libraries. It runs its program by path,
+    # because this folder's import name depends on the install. We avoid multiprocessing, which
+    # would run the caller's script again.
     search_path = [entry for entry in sys.path if isinstance(entry, str)]
     program = (
         f"import sys; sys.path = {search_path!r}\n"

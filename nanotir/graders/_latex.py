@@ -26,6 +26,7 @@ _BRACE = re.compile(r"\\.|[{}]")  # `\\.` steps over an escaped brace
 
 
 def closing_brace(text: str) -> int | None:
+    """Return the index of the brace that closes one opened just before the text, or None."""
     depth = 1
     for brace in _BRACE.finditer(text):
         if brace[0] == "{":
@@ -81,4 +82,6 @@ def has_prose(text: str) -> bool:
         return True
     long_words = re.findall(r"(?<![\\A-Za-z])[A-Za-z][a-z]{3,}", text)
     word_pairs = re.findall(r"(?<![\\A-Za-z])([A-Za-z][a-z]+) (?=([a-z]{2,}))", text)  # "it is"
-    return any(map(is_word, long_words)) or any(all(map(is_word, pair)) for pair in word_pairs)
+    if any(is_word(word) for word in long_words):
+        return True
+    return any(is_word(first) and is_word(second) for first, second in word_pairs)

@@ -56,7 +56,7 @@ def read_fraction(text: str) -> Fraction | None:
 
 
 def last_place(text: str) -> Fraction | None:
-    r"""Return the worth of a decimal's last digit: 1/10 for 45.6, and 100 for 4.5 \cdot 10^3."""
+    r"""Return the place value of the last digit: 1/10 for 45.6, and 100 for 4.5 \cdot 10^3."""
     number = _SCIENTIFIC.fullmatch(text)
     if number is None:
         return None

@@ -37,15 +37,17 @@ _SUBSCRIPT_WORD = r"(?:\\(max|min)|\\text\{ *([A-Za-z]+) *\})"
 _ABOUT = r"(about|approx\.?|approximately)"
 
 
-@lru_cache(maxsize=4096)  # a vote compares each answer with every other
+@lru_cache(maxsize=4096)  # a majority vote compares each answer with every other
 def respell(text: str) -> str:
     """Return the answer in standard LaTeX. Each rule relies on the ones before it."""
-    text = _brace_arguments(_rewrite(text, _NOTATION))
+    text = _rewrite(text, _NOTATION)
+    text = _brace_arguments(text)
     text = _trim(_rewrite(text, _SYMBOLS))
     return _trim(_rewrite(text, _WHOLE_ANSWER))
 
 
 def _rewrite(text: str, rules: list[_Rule]) -> str:
+    """Apply each rule to the whole text, in order."""
     for pattern, replacement in rules:
         text = re.sub(pattern, replacement, text)
     return text
@@ -72,6 +74,7 @@ def _without_commas(number: re.Match[str]) -> str:
 
 
 def _as_fraction(repeating_decimal: re.Match[str]) -> str:
+    r"""Write a repeating decimal as a fraction: 0.1\overline{6} becomes \frac{15}{90}."""
     whole, fixed, cycle = repeating_decimal.groups()
     numerator = int(whole + fixed + cycle) - int(whole + fixed)
     denominator = "9" * len(cycle) + "0" * len(fixed)

@@ -67,7 +67,8 @@ def _same_condition(given: str, gold: str, same: _Same) -> bool | None:
     if not (given_set or gold_set):
         return None
     if given_set:  # its variable is a dummy, so it may take the name that the gold set uses
-        given = _condition(given_set, (gold_set or given_set)["variable"])
+        variable = gold_set["variable"] if gold_set else given_set["variable"]
+        given = _condition(given_set, variable)
     if gold_set:
         gold = _condition(gold_set, gold_set["variable"])
     return bool(given and gold) and same(given, gold)
@@ -109,6 +110,7 @@ def _split_label(answer: str) -> tuple[str, str]:
 
 
 def _is_equation(answer: str) -> bool:
+    """Say whether an answer is one equation, and not a list such as x = 1, y = 2."""
     has_equals_sign = len(split_outside_brackets(answer, "=")) > 1
     return has_equals_sign and not _read_collection(answer).has_parts
 
@@ -138,16 +140,20 @@ def _same_ratio(given: str, gold: str, same: _Same) -> bool | None:
 
 @dataclass(frozen=True)
 class _Collection:
+    """An answer read as entries between brackets. `has_or` says that "or" joins the entries."""
+
     brackets: str  # "()", "(]", _SET and so on, or "" for a bare list
     entries: list[str]
     has_or: bool = False
 
     @property
     def has_parts(self) -> bool:
+        """Say whether this is more than a single bare value."""
         return bool(self.brackets) or len(self.entries) > 1
 
     @property
     def labels(self) -> list[str]:
+        """Return each entry's label, such as the x of x = 3, or "" where it has none."""
         return [_split_label(entry)[0] for entry in self.entries]
 
     @property
@@ -172,7 +178,8 @@ def _same_collection(given: str, gold: str, same: _Same) -> bool | None:
         may_be_interval = len(whole.entries) == 2 and whole.brackets not in ("", _SET)
         return None if may_be_interval else False  # (1, 6] may still be 1 < x \le 6
 
-    if given_list.has_or != gold_list.has_or and _or_matters(given_list, gold_list):
+    only_one_has_or = given_list.has_or != gold_list.has_or
+    if only_one_has_or and _or_matters(given_list, gold_list):
         return False
     if given_list.names_coordinates and gold_list.names_coordinates:
         return _match_in_any_order(given_list.entries, gold_list.entries, same)
@@ -226,7 +233,10 @@ def _marks_thousands(text: str) -> bool:
 
 
 def _expand_plus_minus(entry: str) -> list[str]:
-    r"""Write 1 \pm x as 1 + x and 1 - x. Two such signs may mean two values or four, so stay."""
+    r"""Write 1 \pm x as 1 + x and 1 - x.
+
+    An entry with two \pm signs may mean two values or four, so it is left as it is.
+    """
     if entry.count(r"\pm") != 1 or r"\{" in entry:  # a set expands its own entries
         return [entry]
     plus = entry.replace(r"\pm", "+").replace(r"\mp", "-")
@@ -255,7 +265,8 @@ def _label_coordinates(answer: str) -> str:
         values = split_outside_brackets(point[1:-1], ",")
         if len(values) != len(names):
             return answer
-        points.append(", ".join(map("{} = {}".format, names, values)))
+        labelled = [f"{name} = {value}" for name, value in zip(names, values, strict=True)]
+        points.append(", ".join(labelled))
     return ", ".join(f"({point})" for point in points)
 
 
@@ -276,7 +287,10 @@ def _or_matters(*collections: _Collection) -> bool:
 
 
 def _is_unordered(collection: _Collection) -> bool:
-    """Say whether order is free. It is in 3, 8 and in x_1 = 3, x_2 = 8, but not in x = 3, y = 8."""
+    """Say whether the entries may come in any order.
+
+    They may in 3, 8 and in x_1 = 3, x_2 = 8. But x = 3, y = 8 are the coordinates of a point.
+    """
     unknowns = {label.split("_")[0] for label in collection.labels}
     names_unknowns = collection.names_coordinates and len(unknowns) > 1
     return collection.brackets in ("", _SET) and not names_unknowns
@@ -286,7 +300,9 @@ def _as_point(collection: _Collection) -> _Collection | None:
     """Put coordinates in order: y = 3, x = 8 is (8, 3). Return None if they have no sure order."""
     labels = [label.lstrip("\\") for label in collection.labels]
     if not collection.names_coordinates:
-        return None if collection.brackets == _SET or any(labels) else collection
+        if collection.brackets == _SET or any(labels):
+            return None
+        return collection
 
     by_label = {_split_label(entry)[0].lstrip("\\"): entry for entry in collection.entries}
     letters = {label.split("_")[0] for label in labels}

@@ -70,8 +70,11 @@ def _claimed_values(given: str, gold: str) -> list[str]:
 
 
 def _is_unsolved(left_side: str) -> bool:
-    """Catch the 2x of 2x = 6. The digits in x_1 + x_2 and f(2) are only part of a name."""
-    if re.match(r"\\(sum|prod|int|lim)", left_side):  # its variable is no unknown
+    """Say whether an equation's left side has yet to be solved, as the 2x of 2x = 6 has.
+
+    The digits in x_1 + x_2 and f(2) are only part of a name, so they do not count.
+    """
+    if re.match(r"\\(sum|prod|int|lim)", left_side):  # its variable is not an unknown
         return False
     subscript = r"_\{?\w+\}?"
     arguments = r"(?<=[A-Za-z])\([^()]*\)"
@@ -83,7 +86,7 @@ def _is_unsolved(left_side: str) -> bool:
 
 
 def _equates_different_numbers(sides: list[str]) -> bool:
-    """Catch 3 = 4, and 1/2 = 1/3. But let 1/3 = 0.33 pass."""
+    """Say whether a chain of equals signs is false, as 3 = 4 is. 1/3 = 0.33 is allowed."""
     *steps, result = sides
     for step in steps:
         if "." in result and read_fraction(step) is not None and _is_cut_short(step, result):
@@ -144,6 +147,7 @@ def _is_closed_form(text: str) -> bool:
 
 
 def _same_bare_value(given: str, gold: str, tolerance: float) -> bool:
+    """Compare two values that have no units: as numbers if both are, and else as expressions."""
     if given == gold:
         return True
     if _IN_BASE.fullmatch(given) or _IN_BASE.fullmatch(gold):
@@ -169,26 +173,32 @@ def _same_in_base(given: str, gold: str) -> bool:
 
 
 def _split_base(text: str) -> tuple[str, str | None]:
+    """Split 101_2 into its digits and its base. The base is None if the text names none."""
     numeral = _IN_BASE.fullmatch(text)
     return (numeral["digits"], numeral["base"]) if numeral else (text, None)
 
 
 def _is_row_of_numbers(given: str) -> bool:
-    """Catch 1 2, which the parser would read as one number."""
+    """Say whether this is several numbers, such as 1 2, which the parser would read as one."""
     return not is_decimal(given) and bool(re.fullmatch(r"-?[\d.]+( [\d.]+)+", given))
 
 
 def _rounds_to_gold(given: str, gold: str) -> bool:
     """Accept 45.585 for 45.6. A fraction or a root must match three digits: 5/11 is not 0.45."""
     is_in_digits = "." in given or read_decimal(given) is not None
-    if rounded_digits(gold) < (2 if is_in_digits else 3):
+    digits_needed = 2 if is_in_digits else 3
+    if rounded_digits(gold) < digits_needed:
         return False
     value = _real_value(given)
     return value is not None and rounds_to(value, gold)
 
 
 def _same_expression(given: str, gold: str, tolerance: float) -> bool:
-    """Rule a pair out by its estimates if we can, since those are kept, and else compare it."""
+    """Say whether two expressions are equal.
+
+    Their numerical estimates are cached, so those are compared first. Only a pair whose estimates
+    are close, or missing, goes on to the slow algebra.
+    """
     if not can_parse(gold):
         raise NoVerdict("the gold answer is not LaTeX that we can read")
     if not can_parse(given):
@@ -203,6 +213,7 @@ def _same_expression(given: str, gold: str, tolerance: float) -> bool:
 
 
 def _read_number(text: str) -> Fraction | None:
+    """Return the exact value of a decimal or a fraction, or None for any other text."""
     decimal = read_decimal(text)
     return read_fraction(text) if decimal is None else decimal
 

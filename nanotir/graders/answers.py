@@ -122,6 +122,7 @@ def is_readable(gold: _Gold) -> bool:
 
 
 def _is_readable_answer(gold: str) -> bool:
+    """Say whether one gold answer is a short text, or has only parts that can be read."""
     if len(gold) > _MAX_LENGTH:
         return False
     gold = respell(gold)

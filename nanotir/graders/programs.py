@@ -86,29 +86,34 @@ def passes_tests(response: str, tests: Any, run: Callable[..., Any]) -> bool:
 
 
 def _find_program(response: str, tests: dict[str, Any]) -> str | None:
+    """Return the code that is to be tested, or None if the reply has none."""
     tested_names = _tested_names(tests)
     program = last_program(response, tested_names, reads_stdin=not tested_names)
     if program is None or not is_indented(program):
         return program
     # HumanEval's prefix ends in a `def` line, so there the body alone is an answer.
-    is_body = tests.get("import_prefix") and not defined_names(program) & tested_names
+    defines_tested_name = bool(defined_names(program) & tested_names)
+    is_body = tests.get("import_prefix") and not defines_tested_name
     return program if is_body else unindent(program)
 
 
 def _tested_names(tests: dict[str, Any]) -> set[str]:
+    """Return the names of the functions and classes that the tests expect a program to define."""
     test_code = tests.get("test_code")
     if not test_code:
         return {tests["fn_name"], "Solution"} if tests.get("fn_name") else set()
     if tests.get("entry_point"):  # such as "double" or "Solution().double"
         return set(re.findall(r"\w+", tests["entry_point"]))
     called = set(_CALLED_NAME.findall(test_code)) - defined_names(test_code)
-    return called - set(dir(builtins)) or called  # the task may be to write `sum`
+    not_built_in = called - set(dir(builtins))
+    return not_built_in or called  # if all are built in, the task is to write `sum`, say
 
 
 # Tests of what a program prints.
 
 
 def _passes_stdin_cases(program: str, cases: list[_Case], run: _Run) -> bool:
+    """Run the program on each input, and say whether it always prints what is expected."""
     for stdin, expected in cases:
         result = run(program, stdin=_as_text(stdin), echo=False, max_output=_MAX_OUTPUT_BYTES)
         if not result.ok or not _same_output(result.stdout, _as_text(expected)):
@@ -124,6 +129,7 @@ def _as_text(value: Any) -> str:
 
 
 def _same_output(printed: str, expected: str) -> bool:
+    """Compare two outputs line by line and word by word, so that spacing does not count."""
     printed_lines = printed.strip().splitlines()
     expected_lines = expected.strip().splitlines()
     if len(printed_lines) != len(expected_lines):
@@ -150,6 +156,7 @@ def _same_word(printed: str, expected: str) -> bool:
 
 
 def _passes_test_code(program: str, tests: dict[str, Any], run: _Run) -> bool:
+    """Run the program and its tests through the harness, and say whether the tests passed."""
     prefix = tests.get("import_prefix") or ""
     script = _HARNESS.read_text("utf-8") + f"\n_run_tests({prefix!r}, {program!r})"
     # The tests go by stdin, so that the program's process can be forked before they are read.
@@ -174,6 +181,7 @@ def _as_test_code(name: str, cases: list[_Case]) -> dict[str, str]:
 
 
 def _supplied_imports(name: str) -> str:
+    """Return the imports that a program for the function `name` may take for granted."""
     lines = [f"from {module} import *" for module in _SUPPLIED_MODULES]
     lines += [f"import {module}" for module in _SUPPLIED_MODULES]
     lines.append(f"globals().pop({name!r}, None)")  # or math's `gcd` would solve the task of `gcd`

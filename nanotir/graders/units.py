@@ -163,19 +163,21 @@ def bare_values(given: str, gold: str) -> list[tuple[str, str]]:
 
     if _is_in(given_unit, "%") and re.match(r"0?\.|\\frac", gold):
         return [(_times(given, "1/100"), gold)]  # the gold answer is a share, and 0.5% is not 0.5
-    for base, worth in (("%", "1/100"), ("°", r"\pi/180")):
+    for base, factor in (("%", "1/100"), ("°", r"\pi/180")):
         if _is_in(given_unit, base):
-            return [(given, gold), (_times(given, worth), gold)]
+            return [(given, gold), (_times(given, factor), gold)]
         if _is_in(gold_unit, base):
-            return [(given, gold), (given, _times(gold, worth))]
+            return [(given, gold), (given, _times(gold, factor))]
     return [(given, gold)]
 
 
 def _is_in(unit: _Unit | None, base: str) -> bool:
+    """Say whether `base` is the only base unit of `unit`."""
     return unit is not None and list(unit.powers) == [base]
 
 
 def _times(value: str, factor: str) -> str:
+    """Return the LaTeX for a value multiplied by a factor."""
     return rf"({value}) \cdot {factor}"
 
 
@@ -190,7 +192,8 @@ def split_unit(text: str, trust_letters: bool = False) -> tuple[str, _Unit | Non
         return money["sign"] + money["amount"].strip(), _Unit(Fraction(1), {money["currency"]: 1})
 
     angle = _DEGREES_OF_FUNCTION.search(spelled)
-    in_latex = _VALUE_AND_LATEX_UNIT.fullmatch(spelled, angle.end() - 1 if angle else 0)
+    search_from = angle.end() - 1 if angle else 0  # a unit can only come after a function's angle
+    in_latex = _VALUE_AND_LATEX_UNIT.fullmatch(spelled, search_from)
     parts = in_latex or _NUMBER_AND_LETTERS.fullmatch(spelled)
     if not parts:
         return text, None
@@ -218,7 +221,7 @@ def _spell_signs(text: str) -> str:
 
 
 def _is_algebra(value: str, letters: str, unit: _Unit) -> bool:
-    """Tell variables from units, where no LaTeX marks the letters after a value as text."""
+    """Say whether the plain letters after a value are variables, and not a unit."""
     words = _as_words(letters)
     names = [word["name"] for word in _UNIT_WORD.finditer(words)]
     is_set_apart = letters.startswith(" ") and (read_decimal(value) is not None or "/" in value)

@@ -100,7 +100,7 @@ def enter_namespaces() -> None:
     if os.fork():  # only our children are in the new namespace for processes
         _, wait_status = os.wait()
         os._exit(1 if wait_status else 0)
-    if is_root and _pid_max_is_per_namespace():  # root is exempt from RLIMIT_NPROC, so ration ids
+    if is_root and _pid_max_is_per_namespace():  # root is exempt from RLIMIT_NPROC, so limit pids
         Path("/proc/sys/kernel/pid_max").write_text(str(_RESERVED_PIDS + MAX_PROCESSES))
         Path("/proc/sys/kernel/ns_last_pid").write_text(str(_RESERVED_PIDS))
     _enter_new_root()
@@ -156,18 +156,20 @@ def _mount_again(path: str, place: Path) -> None:
 
 
 def _mounts() -> set[bytes]:
+    """Return one line of mountinfo for each mount that this process sees."""
     return set(Path("/proc/self/mountinfo").read_bytes().splitlines())
 
 
 def _make_read_only(mount: bytes) -> None:
     """Forbid writing to the mount that this line of mountinfo describes."""
-    place = mount.split()[4].decode("unicode_escape").encode("latin-1")  # a space is in octal
+    escaped = mount.split()[4]  # the mount point, with a space written as \040
+    place = escaped.decode("unicode_escape").encode("latin-1")
     kept_flags = os.statvfs(place).f_flag & _MS_NOSUID_NODEV_NOEXEC  # we may not clear these
     libc("mount", None, place, None, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | kept_flags, None)
 
 
 def mount_scratch() -> None:
-    """Take a /tmp and shared memory that vanish with the last process that has them."""
+    """Mount a private /tmp and shared memory. Both vanish when the last process in them ends."""
     libc("unshare", _CLONE_NEWNS | _CLONE_NEWIPC)
     options = f"size={MAX_DISK_BYTES},nr_inodes={_MAX_FILES}"
     _mount_empty_folder(_TMP, options.encode())
@@ -219,6 +221,7 @@ def enter_landlock(scratch: str, version: int) -> None:
 
 
 def libc(name: str, *arguments: Any) -> int:
+    """Call a function of the C library and return its result, or raise OSError if it fails."""
     c_arguments = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     result = getattr(_LIBC, name)(*c_arguments)
     if result < 0:

@@ -13,7 +13,7 @@ _LIBRARIES += ["/opt/homebrew/Cellar", "/usr/local/Cellar"]  # Homebrew's Python
 
 
 def sandbox_exec(script: str, temp_folder: str) -> list[str]:
-    """Return the words that go before a server's command. All that they do not allow is denied."""
+    """Return the command prefix that confines a server. Its profile denies all that it omits."""
     isolation = Path(__file__).resolve().parent
     package = isolation.parent
     trees = [*READABLE, *_LIBRARIES, sys.base_prefix + "/Resources", str(isolation)]
@@ -36,4 +36,5 @@ def sandbox_exec(script: str, temp_folder: str) -> list[str]:
 
 
 def _quoted(path: object) -> str:
+    """Return a path with its links resolved, as a string literal for the profile."""
     return json.dumps(os.path.realpath(str(path)), ensure_ascii=False)

@@ -87,6 +87,7 @@ def _connections(folder: Path, stack: contextlib.ExitStack) -> list[str]:
 
 
 def has_opted_out() -> bool:
+    """Say whether the user allows code to run where files or the network are not guarded."""
     return os.environ.get(OPT_OUT) == "1"
 
 

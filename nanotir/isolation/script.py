@@ -98,8 +98,8 @@ def adapt_python(landlock: int) -> None:
     if landlock:
         _keep_semaphores_in_memory()
     if 0 < landlock < FIRST_LANDLOCK_WITH_SIGNALS:
-        # seccomp lets a call signal none of its own processes, and a Pool would wait for them. So
-        # multiprocessing takes one that it terminates for dead. It ends with the call.
+        # Here seccomp stops a program from signalling its children, so a Pool would wait for ever
+        # on those it terminates. We mark such a child as dead. It is killed when the call ends.
         process: Any = importlib.import_module("multiprocessing.popen_fork").Popen
         process._send_signal = lambda self, number: setattr(self, "returncode", -number)
     if sys.platform == "darwin" or sys.version_info >= (3, 14):
@@ -111,7 +111,7 @@ def adapt_python(landlock: int) -> None:
 
 
 def _open_file(real_open: Callable[..., Any], /, file: Any, *arguments: Any, **options: Any) -> Any:
-    """Be `open`, but take a path such as /dev/stdin for the stream that it names."""
+    """Replace `open`, so that a path such as /dev/stdin opens the stream that it names."""
     stream = _STREAM_PATHS.get(str(file))
     if stream is not None:
         file = os.dup(stream)
@@ -121,7 +121,7 @@ def _open_file(real_open: Callable[..., Any], /, file: Any, *arguments: Any, **o
 def _open_descriptor(
     real_open: Callable[..., int], /, path: Any, *rest: Any, **options: Any
 ) -> int:
-    """Be `os.open`, but take a path such as /dev/stdin for the stream that it names."""
+    """Replace `os.open`, so that a path such as /dev/stdin opens the stream that it names."""
     stream = _STREAM_PATHS.get(str(path))
     if stream is not None:
         return os.dup(stream)

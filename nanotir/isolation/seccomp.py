@@ -48,14 +48,22 @@ _SECCOMP_MODE_FILTER = 2
 
 
 def is_available() -> bool:
+    """Say whether we know the numbers of the system calls on this machine's architecture."""
     return os.uname().machine in _ARCHITECTURES
 
 
 def enter_seccomp(landlock: int) -> None:
+    """Install the filter in this process, for good.
+
+    `landlock` is the version of Landlock in use. If that is too old to restrict signals, the filter
+    restricts them.
+    """
     column, architecture = _ARCHITECTURES[os.uname().machine]
     # Another architecture's calls have other numbers, so all are denied.
-    program = _op(_LOAD, _ARCHITECTURE_AT) + _op(_JUMP_IF_EQUAL, architecture, skip_if=1) + _DENY
-    program += _op(_LOAD, _NUMBER_AT) + _op(_JUMP_IF_AT_LEAST, _FIRST_X32_CALL, skip_else=1) + _DENY
+    program = _op(_LOAD, _ARCHITECTURE_AT)
+    program += _op(_JUMP_IF_EQUAL, architecture, skip_if=1) + _DENY
+    program += _op(_LOAD, _NUMBER_AT)
+    program += _op(_JUMP_IF_AT_LEAST, _FIRST_X32_CALL, skip_else=1) + _DENY
 
     for numbers in _DENIED.values():
         for number in numbers[column]:
@@ -87,17 +95,27 @@ def _rule(
     never: list[int] | None = None,
     bits: int = _ALL_BITS,
 ) -> bytes:
-    """Allow a call `only` if these bits of an argument have one of some values, or `never` then."""
-    on_match, otherwise = (_ALLOW, _DENY) if only else (_DENY, _ALLOW)
+    """Return the instructions that allow or deny the system call `number` by one argument.
+
+    The argument at the index `argument` is masked with `bits`. With `only`, the call is allowed
+    just for those values. With `never`, it is allowed for all others.
+    """
+    if only:
+        values, on_match, otherwise = only, _ALLOW, _DENY
+    else:
+        values, on_match, otherwise = never or [], _DENY, _ALLOW
     body = _op(_LOAD, _ARGUMENTS_AT + 8 * argument) + _op(_AND, bits)
-    for value in only or never or ():
+    for value in values:
         body += _op(_JUMP_IF_EQUAL, value, skip_else=1) + on_match
     body += otherwise
     return _op(_JUMP_IF_EQUAL, number, skip_else=len(body) // 8) + body
 
 
 def _op(code: int, value: int, skip_if: int = 0, skip_else: int = 0) -> bytes:
-    """Encode one instruction, in 8 bytes. A jump skips so many of those that follow."""
+    """Encode one instruction in 8 bytes.
+
+    A jump skips the next `skip_if` instructions if its test holds, and `skip_else` if not.
+    """
     return struct.pack("HBBI", code, skip_if, skip_else, value)
 
 

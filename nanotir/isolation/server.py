@@ -31,7 +31,7 @@ _Supervise = Callable[["Worker", list[int], float], tuple[int, bool]]
 
 
 def serve(supervise: _Supervise, descriptor: str, temp_folder: str, *preload: str) -> None:
-    """Be the server: tell the trainer how we confine calls, then fork a worker when it asks."""
+    """Run the server: tell the trainer how calls are confined, then fork workers when it asks."""
     trainer = socket.socket(fileno=int(descriptor))
     has_namespaces = linux.ON_LINUX and _namespaces_work()
     landlock = 0
@@ -158,6 +158,7 @@ def exit_after(function: Callable[..., int | None], *arguments: Any) -> NoReturn
 
 
 def _namespaces_work() -> bool:
+    """Find out whether this machine allows the namespaces, by trying them in a spare process."""
     if os.fork() == 0:
         exit_after(_try_namespaces)
     _, wait_status = os.wait()
@@ -165,7 +166,8 @@ def _namespaces_work() -> bool:
 
 
 def _try_namespaces() -> None:
-    os.close(script.STDERR)  # a failure is no news here: the probe will find what is missing
+    """Enter the namespaces as a worker and its child would, and raise if any step fails."""
+    os.close(script.STDERR)  # fail silently, since the probe reports what is missing
     linux.enter_namespaces()
     linux.mount_scratch()
 
@@ -182,10 +184,12 @@ def _import_ahead(names: tuple[str, ...]) -> None:
 
 
 def _current_limits() -> list[tuple[int, int]]:
+    """Return this process's resource limits, each as (soft, hard). Only Linux lists any."""
     return [resource.getrlimit(kind) for kind in range(_LIMIT_KINDS)]
 
 
 def _remove_folder(folder: str) -> None:
+    """Delete a scratch folder, whatever the program has left in it."""
     try:
         os.rmdir(folder)
     except OSError:  # the program may have locked folders, or nested them too deep for Python

@@ -23,13 +23,14 @@ _NEXT_STEP = re.compile(r"\n|[a-z\d]\. [A-Z]|\b(?i:so|then|thus|therefore|hence|
 
 
 def read_answer(row: Row) -> str | None:
+    """Return a row's gold answer, or None if it has none. Several come back as a JSON list."""
     answer = _stored_answer(row)
     question = get_field(row, "question")
     if answer is None:
         solution = str(row.get("solution")).strip()
-        if re.fullmatch("[A-J]", solution):  # GPQA's is a letter
+        if re.fullmatch("[A-J]", solution):  # GPQA's solution is a letter
             return solution
-        return boxed_answer(solution, question)  # MATH's is a worked one that ends in a box
+        return boxed_answer(solution, question)  # MATH's worked solution ends in a box
 
     if is_list_of_texts(answer):
         options = [_final_answer(option, question) for option in answer]
@@ -42,6 +43,7 @@ def read_answer(row: Row) -> str | None:
 
 
 def _stored_answer(row: Row) -> Any:
+    """Return the answer as the row holds it, or None if no column has one."""
     answer = get_field(row, "answer")
     # AQuA's "correct" is the right letter. Elsewhere it is a verdict on a reply: true or false.
     is_verdict = isinstance(answer, bool) and answer is row.get("correct")
@@ -54,6 +56,7 @@ def _stored_answer(row: Row) -> Any:
 
 
 def is_list_of_texts(value: Any) -> bool:
+    """Say whether this is a list of one or more strings."""
     return isinstance(value, list) and bool(value) and all(isinstance(one, str) for one in value)
 
 
@@ -107,6 +110,7 @@ def is_worked_solution(answer: str) -> bool:
 
 
 def _answer_text(answer: Any) -> str:
+    """Write a string or a number as text in one standard form, and refuse anything else."""
     if isinstance(answer, float) and math.isfinite(answer):
         answer = format(Decimal(repr(answer)), "f")  # 1e-05 -> 0.00001
     text = as_text(str(answer))

@@ -35,7 +35,8 @@ def boxed_answer(solution: str, question: Any) -> str | None:
     if not boxes or not boxes[-1].content:
         return None
     last = boxes[-1].content
-    distinct = list(dict.fromkeys(box.content.strip() for box in boxes if box.content))
+    contents = [box.content.strip() for box in boxes if box.content]
+    distinct = list(dict.fromkeys(contents))  # each once, in order
     if _last_lists_the_rest(distinct):
         return last
 
@@ -58,6 +59,7 @@ def boxed_answer(solution: str, question: Any) -> str | None:
 
 
 def _find_boxes(text: str) -> list[_Box]:
+    r"""Return every \boxed{} of a text, in order."""
     before, *pieces = text.split("\\boxed{")
     boxes = []
     for piece in pieces:
@@ -68,6 +70,7 @@ def _find_boxes(text: str) -> list[_Box]:
 
 
 def _split_at_closing_brace(text: str) -> tuple[str, str]:
+    """Return a box's content and the text after it. The content is "" if the box never closes."""
     depth = 1
     for token in re.finditer(r"\\.|[{}]", text):  # an escaped brace is one token, and not counted
         if token[0] == "{":
@@ -125,6 +128,7 @@ def _value(latex: str) -> Fraction | None:
 
 
 def _unclear_boxes(contents: list[str]) -> ValueError:
+    """Return the error for a solution whose boxes may be one answer or several."""
     return ValueError(
         f"the solution boxes {contents!r:.80}, which may be one answer or several. "
         'Put the answer in one box, or in a column "answer".'

@@ -18,7 +18,7 @@ _KEY_OF_TESTS = re.compile(r"""["'](inputs?|test_code|functional)["']: ?["'\[]""
 
 
 def read_tests(row: Row) -> _Tests | None:
-    """Return a code problem's tests. Other problems have none."""
+    """Return a code problem's tests, or None for any other problem."""
     tests: _Tests
     if row.get("test_list"):  # MBPP
         if not isinstance(row["test_list"], list):
@@ -115,6 +115,7 @@ def _from_cases(cases: list[Any], row: Row) -> _Tests:
 
 
 def _function_name(case: dict[str, Any], row: Row) -> str | None:
+    """Return the function that a case calls, or None if its input goes to standard input."""
     name = case.get("fn_name") or lookup(case, "metadata.func_name")
     is_call = case.get("testtype") == "functional" or case.get("type") == "function_call"
     if is_call and not name:
@@ -125,6 +126,7 @@ def _function_name(case: dict[str, Any], row: Row) -> str | None:
 
 
 def _check(tests: Any) -> None:
+    """Raise a ValueError for tests that could not be run."""
     if not isinstance(tests, dict) or not (tests.get("inputs") or tests.get("test_code")):
         raise ValueError("a code problem's tests need 'inputs' and 'outputs', or 'test_code'.")
     inputs = tests.get("inputs") or []

@@ -58,10 +58,12 @@ def parse_columns(columns: Sequence[str]) -> dict[str, str]:
 
 
 def named_key(field: str) -> str:
+    """Return the key under which a row holds the value that --columns chose for `field`."""
     return f"={field}"
 
 
 def get_field(row: Row, field: str) -> Any:
+    """Return a field from the column that --columns named, or else from a known column."""
     key = named_key(field)
     if key in row:
         return row[key]
@@ -69,9 +71,10 @@ def get_field(row: Row, field: str) -> Any:
 
 
 def first_present(row: Row, names: Sequence[str]) -> Any:
+    """Return the first value under one of `names` that is not None, or else None."""
     for name in names:
         value = lookup(row, name) if "." in name else row.get(name)
-        if value is not None:  # an empty cell must not hand its place to another column
+        if value is not None:  # an empty string counts, so that no other column replaces it
             return value
     return None
 
@@ -120,6 +123,7 @@ def check_storable(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def missing_field_error(field: str, row: Row) -> ValueError:
+    """Return the error for a row that lacks `field`, which says how to supply it."""
     columns = [name for name in row if name != WHOLE_ROW]
     return ValueError(
         f"no {field}. Put it under one of {KNOWN_NAMES[field][:5]}, or name its column with "

@@ -1,6 +1,6 @@
 """Decide whether a problem is maths or science.
 
-Science is graded with 1% of slack, which would accept 821 for 820. So a row must show that it is
+Science is graded with a 1% tolerance, which would accept 821 for 820. So a row must show that it is
 science, and one that leaves a doubt is maths.
 """
 
@@ -20,6 +20,7 @@ _SCIENCE_SUBJECT = re.compile(r"physics|chemistry|biology|mechanics|magnetism|dy
 
 
 def read_domain(row: Row, has_choices: bool) -> str:
+    """Return the domain of a problem that has no tests: "science", "math" or the row's own."""
     if _is_science_set(data_source(row)):
         return "science"
     stated = get_field(row, "domain")
@@ -31,15 +32,18 @@ def read_domain(row: Row, has_choices: bool) -> str:
 
 
 def data_source(row: Row) -> str:
+    """Return, in lower case, the name of the data set that a row of a verl mixture came from."""
     return str(row.get("data_source")).lower()
 
 
 def _is_science_set(name: str) -> bool:
+    """Say whether a row's data_source is the name of a science data set."""
     if "gpqa" in name:
         return True
     without_owner = name.rpartition("/")[2]
     words = set(re.findall("[a-z]+", without_owner))
-    return bool(words & _SCIENCE_WORDS) and words <= _SCIENCE_WORDS | _OTHER_WORDS
+    unknown_words = words - _SCIENCE_WORDS - _OTHER_WORDS
+    return bool(words & _SCIENCE_WORDS) and not unknown_words
 
 
 def _is_measured(row: Row) -> bool:

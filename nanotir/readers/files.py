@@ -24,7 +24,7 @@ _SUFFIXES = tuple(".parquet .jsonl .json .ndjson .csv .tsv .jsonl.gz .json.gz .c
 _TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _MAX_NESTING = 64
 
-# Up to two bad rows, or up to 5%, are slips. More suggest that the source is being misread.
+# Up to two bad rows, or up to 5%, may be typos. More suggest that the source is being misread.
 _TOLERATED_BAD_ROWS = 2
 _TOLERATED_BAD_SHARE = 0.05
 
@@ -43,7 +43,7 @@ def convert_rows(
     """
     named_columns = parse_columns(columns)
     unseen_columns = set(named_columns.values())
-    converted: dict[int, dict[str, Any]] = {}  # DAPO-Math-17k has 100 copies of each row
+    converted: dict[int, dict[str, Any]] = {}  # a cache: DAPO-Math-17k has each row 100 times
     n_rows = 0
     n_bad = 0
     first_bad = ""
@@ -59,7 +59,8 @@ def convert_rows(
                     chosen[named_key(field)] = lookup(row, name)
                     unseen_columns.discard(name)
             key = hash(repr(value))
-            converted[key] = converted.get(key) or convert(row | chosen)
+            if not converted.get(key):
+                converted[key] = convert(row | chosen)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             if not skip_bad_rows:
                 raise ValueError(f"{place}: {_cause(error)}") from None
@@ -86,6 +87,7 @@ def _cause(error: Exception) -> str:
 
 
 def _report_bad_rows(n_bad: int, n_rows: int, first_bad: str) -> None:
+    """Print how many rows were left out, or raise a ValueError if they are too many."""
     is_tolerated = n_bad <= max(_TOLERATED_BAD_ROWS, _TOLERATED_BAD_SHARE * n_rows)
     if n_bad == n_rows or not is_tolerated:
         raise ValueError(
@@ -98,6 +100,7 @@ def _report_bad_rows(n_bad: int, n_rows: int, first_bad: str) -> None:
 
 
 def _as_row(value: Any) -> Row:
+    """Check that a value can be a row, and return it with its column names in lower case."""
     if isinstance(value, ValueError):
         raise value
     if isinstance(value, list):  # ORZ: [the question's turn, the answer's turn]
@@ -121,6 +124,7 @@ def _check_values(container: dict | list, depth: int) -> None:
 
 
 def _read_source(source: Source, named_columns: dict[str, str]) -> Iterator[tuple[str, Any]]:
+    """Yield the place and the content of each row of a file, a folder or a Hub data set."""
     path = Path(source).expanduser()
     if path.exists():
         for file in _data_files(path):
@@ -142,12 +146,14 @@ def _read_source(source: Source, named_columns: dict[str, str]) -> Iterator[tupl
 
 
 def _is_hub_id(name: str) -> bool:
+    """Say whether a name has the form owner/data-set."""
     if name.lower().endswith(_SUFFIXES):
         return False  # "data/train.jsonl" has that form too, but is surely a mistyped path
     return re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
 
 
 def _data_files(path: Path) -> list[Path]:
+    """Return the file itself, or a folder's data files in order, without the hidden ones."""
     if not path.is_dir():
         return [path]
     return sorted(file for file in path.glob("[!.]*") if file.name.lower().endswith(_SUFFIXES))
@@ -181,8 +187,9 @@ def _without_padding(value: Any, in_arguments: bool = False) -> Any:
         return [_without_padding(item, in_arguments) for item in value]
     if not isinstance(value, dict):
         return value
-    return {
-        key: _without_padding(item, in_arguments or key in ("arguments", "input"))
-        for key, item in value.items()
-        if not (in_arguments and item is None)
-    }
+    kept = {}
+    for key, item in value.items():
+        if in_arguments and item is None:
+            continue
+        kept[key] = _without_padding(item, in_arguments or key in ("arguments", "input"))
+    return kept

@@ -40,6 +40,7 @@ def read_hub(name: str, parts: list[str]) -> Iterable[Any]:
 
 
 def _split_names(name: str) -> list[str]:
+    """Return the names of the splits that span the whole data set, or [] if that fails."""
     import datasets
 
     try:

@@ -18,7 +18,7 @@ _ONE_DOCUMENT = re.compile(r'\s*+(\[(?!\{"from")|\{\s*\n)')
 
 
 def read_json(file: Path) -> Iterator[tuple[str, Any]]:
-    """Yield the place and the content of each row. That of a broken line is a ValueError."""
+    """Yield the place and the content of each row. A broken line's content is a ValueError."""
     text = read_text(file)
     if text.startswith("```"):  # copied from a chat or a page, with its Markdown fence
         text = re.sub(r"(?m)^```\w*", "", text)
@@ -31,7 +31,7 @@ def read_json(file: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _read_values(text: str, file: Path) -> Iterator[tuple[int, Any]]:
-    """Yield the text's one value, or else that of each line, after its line number."""
+    """Yield (line number, value): once if the text is one JSON value, and else for each line."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -40,7 +40,9 @@ def _read_values(text: str, file: Path) -> Iterator[tuple[int, Any]]:
             raise ValueError(f"{file}, line 1: {_not_json(str(error))}") from None
         yield from _read_line_by_line(text)
     else:
-        yield 1, _unwrap(document) if isinstance(document, dict) else document
+        if isinstance(document, dict):
+            document = _unwrap(document)
+        yield 1, document
 
 
 def _read_line_by_line(text: str) -> Iterator[tuple[int, Any]]:

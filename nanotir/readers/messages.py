@@ -46,6 +46,10 @@ _KNOWN_FIELDS = {
 
 
 def trajectory_from_row(row: Row) -> dict[str, Any]:
+    """Return the "messages" and the gold "answer" of one row.
+
+    A row that has a question and a reply in place of messages becomes a conversation of those two.
+    """
     answer = read_answer(row)
     stored_messages = parse_if_json(get_field(row, "messages"))
     if stored_messages is None:
@@ -62,8 +66,9 @@ def trajectory_from_row(row: Row) -> dict[str, Any]:
             },
         ]
     messages = _convert_messages(stored_messages)
-    system = {"role": "system", "content": as_text(first_present(row, ("system", "system_prompt")))}
-    if system["content"] and messages[0] != system:
+    system_prompt = as_text(first_present(row, ("system", "system_prompt")))
+    system = {"role": "system", "content": system_prompt}
+    if system_prompt and messages[0] != system:
         if messages[0]["role"] == "system":
             raise ValueError("its 'system' column and its system message differ. Keep one.")
         messages.insert(0, system)
@@ -71,6 +76,7 @@ def trajectory_from_row(row: Row) -> dict[str, Any]:
 
 
 def _read_reply(row: Row) -> str:
+    """Return the response or the worked solution of a row that has no messages."""
     reply = get_field(row, "response") or _worked_solution(row)
     if isinstance(reply, list) and len(reply) == 1:  # ToRA keeps its one sample in a list
         reply = reply[0]
@@ -88,6 +94,7 @@ def _worked_solution(row: Row) -> Any:
 
 
 def _convert_messages(stored_messages: Any) -> list[Message]:
+    """Check a row's messages, and return them in the OpenAI style."""
     if not isinstance(stored_messages, list) or not stored_messages:
         raise ValueError("'messages' must be a list of objects with a 'role' and a 'content'.")
     messages: list[Message] = []
@@ -137,7 +144,9 @@ def _convert_message(message: Any) -> list[Message]:
     weight = first_present(message, _WEIGHT_FIELDS)
     if weight not in (None, 0, 1):
         raise ValueError(f"a message has the weight {weight!r}. Only 0 and 1 can be trained on.")
-    return [turn | {"weight": 0} for turn in turns] if weight == 0 else turns
+    if weight == 0:
+        return [turn | {"weight": 0} for turn in turns]
+    return turns
 
 
 def _assistant_turns(message: Message, text: str) -> list[Message]:

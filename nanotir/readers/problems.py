@@ -21,6 +21,7 @@ _SUMMARY_LABEL = re.compile(
 
 
 def problem_from_row(row: Row) -> dict[str, Any]:
+    """Return the question, answer, domain and tests of one row."""
     choices = read_choices(row)
     unit = read_unit(row)
     question = read_question(row, choices, unit)
@@ -55,14 +56,17 @@ def problem_from_row(row: Row) -> dict[str, Any]:
 def task_from_row(row: Row) -> dict[str, Any]:
     """Return an environment's problem. Only its question is shown, and `reset` may supply that."""
     _refuse_summary_row(row)
-    is_curated = row.get("domain") == "environment" and "row" in row  # as we write such a problem
+    # curate.py writes such a problem with its original columns under "row".
+    is_curated = row.get("domain") == "environment" and "row" in row
     whole = row["row"] if is_curated else row[WHOLE_ROW]
     answer = str(row.get("answer", ""))
     fields = {"question": question_as_written(row), "answer": answer, "domain": "environment"}
-    return check_storable(fields | {"row": {name: whole[name] for name in whole if name}})
+    named_cells = {name: whole[name] for name in whole if name}
+    return check_storable(fields | {"row": named_cells})
 
 
 def _refuse_summary_row(row: Row) -> None:
+    """Raise a ValueError for the row of totals under a spreadsheet's problems."""
     label = get_field(row, "question")
     if isinstance(label, str) and label.strip().isdigit():  # a count, with the label further left
         label = next(iter(row.values()))

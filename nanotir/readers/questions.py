@@ -46,7 +46,7 @@ def read_question(row: Row, choices: list[str], unit: str) -> str:
 
 
 def question_as_written(row: Row) -> str:
-    """Return a row's question or, of a prompt's turns, the one that is no system message."""
+    """Return a row's question. If that is a list of turns, return the user's one message."""
     question = lookup(row, "question.stem") or get_field(row, "question")  # ARC has a stem
     turns = parse_if_json(question)
     if not (isinstance(turns, list) and turns and isinstance(turns[0], dict)):
@@ -62,6 +62,7 @@ def question_as_written(row: Row) -> str:
 
 
 def strip_instructions(question: str) -> str:
+    """Remove the instructions that a data set has put around a question."""
     # The pattern is slow, and few questions have any of its words.
     if any(words in question for words in _INSTRUCTION_WORDS):
         return _INSTRUCTIONS.sub(r"\g<kept>", question)

@@ -89,7 +89,7 @@ def split_reply(text: str) -> list[Message]:
 
 
 def unframed_output(text: str) -> str | None:
-    """Return what is inside, if a text is one output in its fence or its tags."""
+    """Return what is inside the fence or tags, if the text is just one tool output, or None."""
     output = _OUTPUT.match(text.strip())
     if output is None or output.end() < len(text.strip()):
         return None
@@ -150,6 +150,7 @@ def _tagged_call_message(turn: str) -> Message:
 
 
 def call_message(prose: str, calls: Any) -> Message:
+    """Return an assistant message that makes these calls, or raise if one is malformed."""
     try:
         tool_calls = [_convert_call(call) for call in calls]
     except (AttributeError, KeyError, TypeError, ValueError):

@@ -36,12 +36,14 @@ def main() -> None:
 
 
 def _problem_or_trajectory(row: Row) -> dict[str, Any]:
+    """Read a row as a trajectory if it has messages or a reply, and as a problem if not."""
     if get_field(row, "messages") or _has_reply(row):
         return trajectory_from_row(row)
     return problem_from_row(row)
 
 
 def _has_reply(row: Row) -> bool:
+    """Say whether a row holds a model's reply to its question."""
     if "response" in row or named_key("response") in row:
         return True
     # ToRA keeps its replies under "code". In GSM-Hard and MBPP, "code" is a program and no reply.

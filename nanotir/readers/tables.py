@@ -113,6 +113,7 @@ def _find_header(
 
 
 def _tidy(cells: list[str]) -> list[str]:
+    """Return the cells in the form that column names are compared in: trimmed, in lower case."""
     return [cell.strip().lower() for cell in cells]
 
 

@@ -18,6 +18,7 @@ _SOLVED = 0.85  # above this accuracy, low entropy and a flat reward are what su
 
 
 def diagnose(steps: _Steps, settings: _Settings) -> _Findings:
+    """Return what is wrong at the last of these steps: the text of each finding, by its name."""
     findings: _Findings = {}
     if len(steps) >= _WINDOW:
         for check in (_check_entropy, _check_tools, _check_rewards, _check_sampling):
@@ -26,7 +27,7 @@ def diagnose(steps: _Steps, settings: _Settings) -> _Findings:
 
 
 def _mean(steps: _Steps, metric: str) -> float:
-    """Average `metric` over the steps that have it. One that trained on nothing may not."""
+    """Average `metric` over the steps that have it. A step that trained on nothing may not."""
     values = [step[metric] for step in steps if step[metric] is not None]
     if not values:
         return math.nan  # every comparison with NaN is false, so it passes no limit
@@ -39,10 +40,12 @@ def _at_first(steps: _Steps, metric: str) -> float:
 
 
 def _now(steps: _Steps, metric: str) -> float:
+    """Average `metric` over the last `_WINDOW` steps."""
     return _mean(steps[-_WINDOW:], metric)
 
 
 def _check_entropy(steps: _Steps, settings: _Settings) -> _Findings:
+    """Look for entropy that has collapsed before the task is solved, or that has run away."""
     findings = {}
     first = _at_first(steps, "entropy")
     now = _now(steps, "entropy")
@@ -65,6 +68,7 @@ def _check_entropy(steps: _Steps, settings: _Settings) -> _Findings:
 
 
 def _check_tools(steps: _Steps, settings: _Settings) -> _Findings:
+    """Look for a policy that avoids its tools, and for a tool whose every call fails."""
     findings = {}
     may_call = settings["tool"] and settings["max_calls"] != 0
     first = _at_first(steps, "code_ratio")
@@ -81,7 +85,8 @@ def _check_tools(steps: _Steps, settings: _Settings) -> _Findings:
     failing = []
     for metric in steps[-1]:
         kind, _, name = metric.partition("/")  # a metric with no name is the mean of all tools
-        all_failed = [step.get(metric) for step in steps[-_WINDOW:]] == [0] * _WINDOW
+        recent = [step.get(metric) for step in steps[-_WINDOW:]]
+        all_failed = recent == [0] * _WINDOW
         if kind == "tool_success" and name not in ("", "malformed-call") and all_failed:
             failing.append(name)
     if failing:
@@ -94,6 +99,7 @@ def _check_tools(steps: _Steps, settings: _Settings) -> _Findings:
 
 
 def _check_rewards(steps: _Steps, settings: _Settings) -> _Findings:
+    """Look for a reward that has not risen, and for groups whose rewards are all equal."""
     findings = {}
     accuracy = _now(steps, "accuracy")
     if len(steps) >= 5 * _WINDOW and accuracy <= _SOLVED:
@@ -121,6 +127,7 @@ def _check_rewards(steps: _Steps, settings: _Settings) -> _Findings:
 
 
 def _check_sampling(steps: _Steps, settings: _Settings) -> _Findings:
+    """Look for many truncated episodes, and for a sampler that disagrees with the trainer."""
     findings = {}
     truncated = _now(steps, "truncated")
     if truncated > 0.4:

@@ -83,6 +83,7 @@ def write_report(
 
 
 def _render(runs: list[_Run]) -> str:
+    """Return the page's HTML. Runs that differ only in their seed are shown as one variant."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATE.parent),
         autoescape=True,
@@ -101,13 +102,17 @@ def _render(runs: list[_Run]) -> str:
 
     curves = dict(_CURVES)
     for run in runs:
-        for metric in sorted({metric for line in run.steps for metric in line} - set(curves)):
-            has_only_python = not (run.settings.get("tools") or run.settings.get("environment"))
-            if not (_NOT_PLOTTED.fullmatch(metric) or (has_only_python and "/" in metric)):
+        logged = {metric for line in run.steps for metric in line}
+        has_only_python = not (run.settings.get("tools") or run.settings.get("environment"))
+        for metric in sorted(logged - set(curves)):
+            # A metric for one tool, such as "tool_success/NAME", adds nothing if there is one tool.
+            is_redundant = has_only_python and "/" in metric
+            if not (_NOT_PLOTTED.fullmatch(metric) or is_redundant):
                 curves[metric] = metric
+    baseline, _ = variants[0]
     return environment.get_template(_TEMPLATE.name).render(
         runs=runs,
-        variants=[_describe(seeds, colour, baseline=variants[0][0]) for seeds, colour in variants],
+        variants=[_describe(seeds, colour, baseline) for seeds, colour in variants],
         charts={title: _chart(variants, metric, title) for metric, title in curves.items()},
     )
 
@@ -120,17 +125,22 @@ def _all_but_seed(run: _Run) -> str:
 
 
 def _describe(runs: list[_Run], colour: str, baseline: list[_Run]) -> dict[str, Any]:
-    """Sum up the seeds of one variant, and set them against the `baseline`'s."""
+    """Summarise the seeds of one variant, and compare them with those of the `baseline`."""
     means = []
     for stage in _STAGES:
         by_seed = [100 * run.scores[stage]["avg"] for run in runs if stage in run.scores]
         means.append(compare.mean_and_range(by_seed) if by_seed else "")
     gain = ""
-    if runs is not baseline and (paired := compare.difference(*map(_final, (runs, baseline)))):
-        gain = f"{compare.percent_with_interval(paired)} on {len(paired)} problems"
+    if runs is not baseline:
+        paired = compare.difference(_final(runs), _final(baseline))
+        if paired:
+            gain = f"{compare.percent_with_interval(paired)} on {len(paired)} problems"
 
-    ours, theirs = (fixed_settings(one[0].settings, Config) for one in (runs, baseline))
+    ours = fixed_settings(runs[0].settings, Config)
+    theirs = fixed_settings(baseline[0].settings, Config)
     flags = [f"{flag_name(name)} {ours[name]}" for name in ours if ours[name] != theirs[name]]
+
+    # Compare this run's code with the baseline's, and then each resume's with the start before it.
     code_changes = []
     for before, start in pairwise(baseline[0].starts[:1] + runs[0].starts):
         if files := compare.changed_files(before, start):
@@ -147,10 +157,12 @@ def _describe(runs: list[_Run], colour: str, baseline: list[_Run]) -> dict[str, 
 
 
 def _final(runs: list[_Run]) -> compare.Scores:
+    """Return the accuracy on each held-out problem after RL, averaged over these runs."""
     return compare.accuracy_by_problem(run.folder / "episodes" / "eval-rl.jsonl" for run in runs)
 
 
 def _read_run(folder: Path, name: str, shown_steps: Sequence[int]) -> _Run:
+    """Read a run's folder, with the episodes of `shown_steps` or of its first and last step."""
     settings = read_json_object(folder / "config.json")
     if settings.get("script") != "train":
         raise ValueError(f"{folder} is not a run of train.py. Pass the folder that --out named.")
@@ -171,6 +183,7 @@ def _read_run(folder: Path, name: str, shown_steps: Sequence[int]) -> _Run:
 
 
 def _format_score(scores: dict[str, Any] | None) -> str:
+    """Write a stage's accuracy with its 95% interval and number of problems, or "" for none."""
     if not scores:
         return ""
     low, high = scores["interval"]
@@ -189,6 +202,7 @@ def _findings(steps: list[_Line], settings: dict[str, Any]) -> dict[str, _Line]:
 
 
 def _read_groups(folder: Path, step: int) -> list[list[_Line]]:
+    """Return the first few groups of episodes that were saved at `step`."""
     records = read_json_lines(folder / "episodes" / f"step-{step:04d}.jsonl")
     groups = [list(episodes) for _, episodes in groupby(records, key=lambda one: one["group"])]
     return groups[:_GROUPS_SHOWN]

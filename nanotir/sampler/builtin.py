@@ -55,10 +55,11 @@ class TransformersSampler:
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:
+        """Run one forward pass, sample a token for each running job, and return those finished."""
         if not self.busy():
             return []
         spans = self._schedule()
-        # The draw's settings go to the device first. After the forward pass, a copy would wait.
+        # Copy the sampling settings to the GPU now. A later copy would wait for the forward pass.
         draw = _Draw(
             [job.request for job in self._running],
             uniforms=[job.rng.random() for job in self._running],
@@ -71,7 +72,8 @@ class TransformersSampler:
         for job, token, logprob in zip(self._running, tokens, logprobs, strict=True):
             job.tokens.append(token)
             job.logprobs.append(logprob)
-            if job.request.is_finished(job.tokens[len(job.request.tokens) :], self._tokenizer):
+            sampled = job.tokens[len(job.request.tokens) :]
+            if job.request.is_finished(sampled, self._tokenizer):
                 finished.append(job.completion())
                 self._recent.append(job)
             else:
@@ -88,17 +90,21 @@ class TransformersSampler:
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Copy in new weights and clear the KV cache. Raise a ValueError if any are missing."""
         # A tied weight has two names. Both are accepted, and the first is required.
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
         missing = {name for name, _ in self._model.named_parameters()}
         for name, tensor in weights:
-            parameters[name].data = parameters[name].new_empty(parameters[name].shape).copy_(tensor)
+            parameter = parameters[name]
+            storage = parameter.new_empty(parameter.shape)  # `sleep` may have freed the old one
+            parameter.data = storage.copy_(tensor)
             missing.discard(name)
         self._clear_cache()  # it was computed with the old weights
         if missing:
             raise ValueError(f"{len(missing)} tensors did not arrive, such as {min(missing)}")
 
     def sleep(self) -> None:
+        """Free the memory of the KV cache and of the weights, until `load_weights`."""
         self._clear_cache()
         for weight in self._model.parameters():  # a view of one number keeps only the shape
             weight.data = weight.new_full((), torch.nan).expand(weight.shape)
@@ -171,7 +177,11 @@ class TransformersSampler:
 
 
 class _Draw:
-    """Draws a token for each of B requests: where its cumulative probability passes its uniform."""
+    """Samples one token for each of B requests, by inverse transform sampling.
+
+    Each request has a uniform random number from its own seed. Its token is the first at which the
+    cumulative probability exceeds that number.
+    """
 
     def __init__(
         self, requests: list[Request], uniforms: list[float], device: torch.device
@@ -179,7 +189,7 @@ class _Draw:
         greedy = [row for row, request in enumerate(requests) if request.temperature == 0]
         drawn = [row for row, request in enumerate(requests) if request.temperature != 0]
         cut = [row for row in drawn if requests[row].top_p < 1]
-        # A greedy draw reports the model's plain log-prob.
+        # Greedy decoding reports the model's log-prob at temperature 1.
         temperatures = [request.temperature or 1.0 for request in requests]
         to_device = partial(torch.tensor, device=device)
         self._greedy_rows = to_device(greedy)
@@ -206,7 +216,7 @@ class _Draw:
 
 
 def _keep_top_p(probs: Tensor, top_p: Tensor) -> Tensor:
-    """Drop each token if the likelier ones already add up to top_p, and scale the rest to 1."""
+    """Apply top-p: drop a token if the likelier ones add up to top_p, and renormalise the rest."""
     ranked, order = probs.sort(descending=True, stable=True)
     likelier = ranked.cumsum(-1) - ranked
     kept = probs.scatter(1, order, ranked.masked_fill(likelier >= top_p, 0))
@@ -214,6 +224,7 @@ def _keep_top_p(probs: Tensor, top_p: Tensor) -> Tensor:
 
 
 def _load_with_cached_attention(name: str, dtype: torch.dtype, device: str) -> Any:
+    """Load a model whose layers attend through the `prefix_cache` given to each forward pass."""
     AttentionInterface.register("prefix_cache", cached_attention)
     check_layers(name, AutoConfig.from_pretrained(name))
     model = load_model(name, dtype)

@@ -38,6 +38,7 @@ class Job:
     last_slot: int = NO_SLOT
 
     def completion(self) -> Completion:
+        """Return what has been sampled so far, without the prompt."""
         sampled = self.tokens[len(self.request.tokens) :]
         return Completion(self.request.id, sampled, self.logprobs)
 
@@ -77,7 +78,7 @@ class PrefixCache:
         self._for_table: list[tuple[int, int, int]] = []  # (seat, position, slot), until `plan`
 
     def is_full(self) -> bool:
-        """Say whether to evict. That copies the cache, so a large one waits longer."""
+        """Say whether to evict now. Evicting copies the cache, so a large cache waits longer."""
         return len(self.slot_of) > self._kept + self._kept // 4 + _SPARE_SLOTS
 
     def keep_only(self, jobs: list[Job]) -> None:
@@ -153,14 +154,19 @@ class PrefixCache:
         self._table[seats, positions] = slots
 
     def _look_up(self, singles: list[Span]) -> tuple[Tensor, Tensor]:
-        """Return each one's slots, padded to the longest, and which are no padding. Both (N, S)."""
+        """Return each span's slots, padded to the longest, and a mask of the real ones: (N, S)."""
         lengths = [span.positions.stop for span in singles]
         slots = self._table[[span.seat for span in singles], : max(lengths)]
         columns = torch.arange(max(lengths), device=self._device)
-        return slots, columns < torch.tensor(lengths, device=self._device)[:, None]
+        is_seen = columns < torch.tensor(lengths, device=self._device)[:, None]
+        return slots, is_seen
 
     def _padded_blocks(self, singles: list[Span]) -> Iterator[_Block]:
-        """Let many tokens attend side by side, each to its own slots: on a GPU, calls are slow."""
+        """Batch many tokens into one attention call, each with its own padded list of slots.
+
+        This suits a GPU, where launching a call costs more than the padding does. `singles` must be
+        sorted with the longest first.
+        """
         while singles:
             longest = singles[0].positions.stop
             count = max(_PADDED_SLOTS // longest, 1)
@@ -193,14 +199,16 @@ class PrefixCache:
 
         `query` is (T, heads, D), and `key_value` is (T, 2, kv heads, D).
         """
-        stored = _grow(self._layers.get(layer, key_value[:0]), 0, len(self.slot_of))
+        stored = self._layers.get(layer, key_value[:0])  # empty in a layer's first pass
+        stored = _grow(stored, 0, len(self.slot_of))
         stored[self._slot_of_row] = key_value
         self._layers[layer] = stored
 
         attended = []
         sizes = [len(block.slots) * block.rows for block in self._blocks]
         for block, queries in zip(self._blocks, query.split(sizes), strict=True):
-            seen = stored.index_select(0, block.slots.flatten()).unflatten(0, block.slots.shape)
+            seen = stored.index_select(0, block.slots.flatten())  # (N * S, 2, kv heads, D)
+            seen = seen.unflatten(0, block.slots.shape)  # (N, S, 2, kv heads, D)
             keys, values = seen.permute(2, 0, 3, 1, 4)  # each (N, kv heads, S, D)
             if block.mask is None:
                 attended.append(_attend_causally(queries, keys, values, scale))
@@ -234,7 +242,8 @@ def _attend_masked(
     if rows > 1:
         mask = mask.repeat_interleave(by_key.shape[3], dim=2)
     output = scaled_dot_product_attention(stacked, keys, values, mask, scale=scale)
-    return output.reshape(by_key.shape).transpose(1, 2).reshape(queries.shape)
+    by_row = output.reshape(by_key.shape).transpose(1, 2)  # (N, R, kv heads, heads per key, D)
+    return by_row.reshape(queries.shape)
 
 
 def _grow(tensor: Tensor, dim: int, size: int) -> Tensor:

@@ -30,7 +30,8 @@ class Request:
         """Say whether the newest of the `sampled` tokens ends this request."""
         for stop in self.stop_strings:
             # A token is a byte or more, so this many tokens hold the whole string.
-            if stop in tokenizer.decode(sampled[-len(stop.encode()) - 1 :]):
+            n_tokens = len(stop.encode()) + 1
+            if stop in tokenizer.decode(sampled[-n_tokens:]):
                 return True
         return sampled[-1] in self.stop_ids or len(sampled) >= self.max_tokens
 
@@ -52,6 +53,8 @@ class Completion:
 
 
 class Sampler(Protocol):
+    """What a rollout needs of an inference engine."""
+
     def add(self, request: Request) -> None:
         """Queue a request."""
 

@@ -30,6 +30,8 @@ from nanotir.sampler.vllm_setup import cpu_options, set_environment
 
 
 class VllmSampler:
+    """A `Sampler` that runs a vLLM engine in this process."""
+
     def __init__(
         self,
         model: str,
@@ -146,7 +148,8 @@ class VllmSampler:
         finished = []
         for output in self._engine.step():
             request_id = int(output.request_id)
-            request, so_far = self._requests[request_id], self._so_far[request_id]
+            request = self._requests[request_id]
+            so_far = self._so_far[request_id]
             (new,) = output.outputs  # a request has one sample, and this is what the step added
             for token, logprobs in zip(new.token_ids, new.logprobs, strict=True):
                 so_far.tokens.append(token)
@@ -169,6 +172,7 @@ class VllmSampler:
         return paused
 
     def close(self) -> None:
+        """Shut the engine down and free its memory."""
         if self._asleep:  # on CUDA, the shutdown would free the sleeping memory a second time
             # If there is no room to wake, an error is ending the run, and this must not hide it.
             with contextlib.suppress(RuntimeError):

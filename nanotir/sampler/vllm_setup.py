@@ -11,6 +11,7 @@ _CPU_CACHE_TOKENS = 16384  # left to itself, vLLM would take most of the machine
 
 
 def why_not_vllm(model: str) -> str | None:
+    """Say what keeps vLLM from running `model` here, or return None if nothing does."""
     on_gpu = torch.cuda.is_available()
     if find_spec("vllm") is None:
         command = "pip install -r requirements-gpu.txt" if on_gpu else "make vllm"
@@ -21,6 +22,7 @@ def why_not_vllm(model: str) -> str | None:
 
 
 def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    """Return how many bytes one token takes in the KV cache, over all layers."""
     config = config.get_text_config()  # a multimodal model nests it
     kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     vectors = 2 * config.num_hidden_layers * kv_heads  # a key and a value for each head
@@ -33,12 +35,14 @@ def _head_size(config: Any) -> int:
 
 
 def cpu_options(config: Any, dtype: torch.dtype, max_tokens: int) -> dict[str, Any]:
+    """Return the engine's options for a CPU: no compilation, and a KV cache of a fixed size."""
     cache_tokens = max(_CPU_CACHE_TOKENS, 2 * max_tokens)
     cache_bytes = cache_tokens * cache_bytes_per_token(config, dtype)
     return {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
 
 
 def set_environment(on_gpu: bool) -> None:
+    """Set the environment variables that vLLM reads. Call this before importing it."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the weights must be in this process
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     os.environ["DO_NOT_TRACK"] = "1"
