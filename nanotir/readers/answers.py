@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from .boxes import boxed_answer
-from .columns import GROUND_TRUTH, Row, as_text, get_field, lookup, parse_if_json
+from .columns import GROUND_TRUTH, RawRow, as_text, get_field, lookup, parse_if_json
 
 # What a spreadsheet or pandas writes in place of a value, such as #N/A, nan or #DIV/0!.
 _NO_VALUE = re.compile(r"#?n/a|nan|#[a-z/0]+[!?]", re.IGNORECASE)
@@ -22,7 +22,7 @@ _CALCULATION = re.compile(r"\d ?(?:[-+*/x×÷]|\\times|\\cdot|\\div) ?\$?[\d.,]{
 _NEXT_STEP = re.compile(r"\n|[a-z\d]\. [A-Z]|\b(?i:so|then|thus|therefore|hence|because)\b")
 
 
-def read_answer(row: Row) -> str | None:
+def read_answer(row: RawRow) -> str | None:
     """Return a row's gold answer, or None if it has none. Several come back as a JSON list."""
     answer = _stored_answer(row)
     question = get_field(row, "question")
@@ -42,7 +42,7 @@ def read_answer(row: Row) -> str | None:
     return _final_answer(answer, question)
 
 
-def _stored_answer(row: Row) -> Any:
+def _stored_answer(row: RawRow) -> Any:
     """Return the answer as the row holds it, or None if no column has one."""
     answer = get_field(row, "answer")
     # AQuA's "correct" is the right letter. Elsewhere it is a verdict on a reply: true or false.
@@ -60,7 +60,7 @@ def is_list_of_texts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(one, str) for one in value)
 
 
-def _join_options(options: list[str], row: Row) -> str | None:
+def _join_options(options: list[str], row: RawRow) -> str | None:
     """Make one gold answer of several, any of which is right: a JSON list of strings."""
     if len(options) <= 1:
         return options[0] if options else None

@@ -8,7 +8,7 @@ import zlib
 from typing import Any
 
 from .answers import is_list_of_texts
-from .columns import GROUND_TRUTH, Row, as_text, get_field, lookup, parse_if_json
+from .columns import GROUND_TRUTH, RawRow, as_text, get_field, lookup, parse_if_json
 from .domains import data_source
 
 _Tests = dict[str, Any]
@@ -17,7 +17,7 @@ _MAX_TEST_BYTES = 2**30  # of one problem, unpacked
 _KEY_OF_TESTS = re.compile(r"""["'](inputs?|test_code|functional)["']: ?["'\[]""")
 
 
-def read_tests(row: Row) -> _Tests | None:
+def read_tests(row: RawRow) -> _Tests | None:
     """Return a code problem's tests, or None for any other problem."""
     tests: _Tests
     if row.get("test_list"):  # MBPP
@@ -46,14 +46,14 @@ def read_tests(row: Row) -> _Tests | None:
     return tests
 
 
-def example_test(row: Row) -> str:
+def example_test(row: RawRow) -> str:
     """Return what to add to a question of MBPP, where only a test names the function."""
     if not row.get("test_list"):
         return ""
     return f"\nIt must pass tests like this one:\n{row['test_list'][0]}"
 
 
-def starter_code(row: Row, question: str, tests: _Tests) -> str:
+def starter_code(row: RawRow, question: str, tests: _Tests) -> str:
     """Return what to add to a question that does not name the function that its tests call."""
     name = tests.get("fn_name") or tests.get("entry_point")
     if not name or name in question or not row.get("starter_code"):
@@ -74,7 +74,7 @@ def _unpacked(stored: Any) -> Any:
         raise ValueError("its tests are damaged, or over 1 GB. Get the file again.") from None
 
 
-def _stored_tests(row: Row) -> Any:
+def _stored_tests(row: RawRow) -> Any:
     """Return the tests as the row holds them, or None. verl keeps them in place of an answer."""
     ground_truth = lookup(row, GROUND_TRUTH)
     is_code = "code" in data_source(row) or _KEY_OF_TESTS.search(str(ground_truth))
@@ -83,7 +83,7 @@ def _stored_tests(row: Row) -> Any:
     return parse_if_json(get_field(row, "tests")) or None
 
 
-def _convert(tests: Any, row: Row) -> Any:
+def _convert(tests: Any, row: RawRow) -> Any:
     """Turn the layouts of rllm's sets into ours. Leave any other as it is."""
     if is_list_of_texts(tests) and all(line.startswith("assert") for line in tests):
         return {"test_code": "\n".join(tests)}
@@ -96,7 +96,7 @@ def _convert(tests: Any, row: Row) -> Any:
     return {"inputs": tests.get("input"), "outputs": tests.get("output")}  # CodeContests
 
 
-def _from_cases(cases: list[Any], row: Row) -> _Tests:
+def _from_cases(cases: list[Any], row: RawRow) -> _Tests:
     """Turn [{"input": ..., "output": ...}, ...] into lists of inputs and outputs."""
     for case in cases:
         if not isinstance(case, dict) or case.get("input") is None or "output" not in case:
@@ -114,7 +114,7 @@ def _from_cases(cases: list[Any], row: Row) -> _Tests:
     return tests
 
 
-def _function_name(case: dict[str, Any], row: Row) -> str | None:
+def _function_name(case: dict[str, Any], row: RawRow) -> str | None:
     """Return the function that a case calls, or None if its input goes to standard input."""
     name = case.get("fn_name") or lookup(case, "metadata.func_name")
     is_call = case.get("testtype") == "functional" or case.get("type") == "function_call"

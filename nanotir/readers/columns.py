@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-Row = dict[str, Any]
+RawRow = dict[str, Any]
 
 WHOLE_ROW = "=row"  # under this key a row holds itself, with its column names as they were written
 GROUND_TRUTH = "reward_model.ground_truth"  # where verl keeps an answer or a program's tests
@@ -62,7 +62,7 @@ def named_key(field: str) -> str:
     return f"={field}"
 
 
-def get_field(row: Row, field: str) -> Any:
+def get_field(row: RawRow, field: str) -> Any:
     """Return a field from the column that --columns named, or else from a known column."""
     key = named_key(field)
     if key in row:
@@ -70,7 +70,7 @@ def get_field(row: Row, field: str) -> Any:
     return first_present(row, KNOWN_NAMES[field])
 
 
-def first_present(row: Row, names: Sequence[str]) -> Any:
+def first_present(row: RawRow, names: Sequence[str]) -> Any:
     """Return the first value under one of `names` that is not None, or else None."""
     for name in names:
         value = lookup(row, name) if "." in name else row.get(name)
@@ -122,7 +122,7 @@ def check_storable(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def missing_field_error(field: str, row: Row) -> ValueError:
+def missing_field_error(field: str, row: RawRow) -> ValueError:
     """Return the error for a row that lacks `field`, which says how to supply it."""
     columns = [name for name in row if name != WHOLE_ROW]
     return ValueError(

@@ -7,7 +7,7 @@ science, and one that leaves a doubt is maths.
 import re
 import unicodedata
 
-from .columns import Row, get_field
+from .columns import RawRow, get_field
 from .units import read_unit
 
 # A data_source names a science set if it has one of the first words, and no others but the second.
@@ -19,7 +19,7 @@ _MATHS_SUBJECT = re.compile(r"math|algebra|geometry|combinatorics|number theory|
 _SCIENCE_SUBJECT = re.compile(r"physics|chemistry|biology|mechanics|magnetism|dynamics|optics")
 
 
-def read_domain(row: Row, has_choices: bool) -> str:
+def read_domain(row: RawRow, has_choices: bool) -> str:
     """Return the domain of a problem that has no tests: "science", "math" or the row's own."""
     if _is_science_set(data_source(row)):
         return "science"
@@ -31,7 +31,7 @@ def read_domain(row: Row, has_choices: bool) -> str:
     return "math"
 
 
-def data_source(row: Row) -> str:
+def data_source(row: RawRow) -> str:
     """Return, in lower case, the name of the data set that a row of a verl mixture came from."""
     return str(row.get("data_source")).lower()
 
@@ -46,7 +46,7 @@ def _is_science_set(name: str) -> bool:
     return bool(words & _SCIENCE_WORDS) and not unknown_words
 
 
-def _is_measured(row: Row) -> bool:
+def _is_measured(row: RawRow) -> bool:
     """Say whether the answer is a measured quantity, which is rounded."""
     if "unit" not in row:
         return False

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .columns import WHOLE_ROW, Row, lookup, named_key, parse_columns
+from .columns import WHOLE_ROW, RawRow, lookup, named_key, parse_columns
 from .hub import read_hub
 from .json_rows import read_json
 from .tables import read_table
 
 Source = str | os.PathLike[str]
-RowHook = Callable[[Row], None]
+RowHook = Callable[[RawRow], None]
 
 # The files of a folder that are read.
 _SUFFIXES = tuple(".parquet .jsonl .json .ndjson .csv .tsv .jsonl.gz .json.gz .csv.gz".split())
@@ -32,7 +32,7 @@ _TOLERATED_BAD_SHARE = 0.05
 def convert_rows(
     source: Source,
     columns: Sequence[str],
-    convert: Callable[[Row], dict[str, Any]],
+    convert: Callable[[RawRow], dict[str, Any]],
     skip_bad_rows: bool = False,
     on_row: RowHook | None = None,  # sees each row before it is converted
 ) -> Iterator[dict[str, Any]]:
@@ -99,7 +99,7 @@ def _report_bad_rows(n_bad: int, n_rows: int, first_bad: str) -> None:
     )
 
 
-def _as_row(value: Any) -> Row:
+def _as_row(value: Any) -> RawRow:
     """Check that a value can be a row, and return it with its column names in lower case."""
     if isinstance(value, ValueError):
         raise value

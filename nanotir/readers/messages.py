@@ -10,7 +10,7 @@ from typing import Any
 
 from .answers import read_answer
 from .columns import (
-    Row,
+    RawRow,
     as_text,
     check_storable,
     first_present,
@@ -45,7 +45,7 @@ _KNOWN_FIELDS = {
 }
 
 
-def trajectory_from_row(row: Row) -> dict[str, Any]:
+def trajectory_from_row(row: RawRow) -> dict[str, Any]:
     """Return the "messages" and the gold "answer" of one row.
 
     A row that has a question and a reply in place of messages becomes a conversation of those two.
@@ -75,7 +75,7 @@ def trajectory_from_row(row: Row) -> dict[str, Any]:
     return check_storable({"messages": messages, "answer": answer})
 
 
-def _read_reply(row: Row) -> str:
+def _read_reply(row: RawRow) -> str:
     """Return the response or the worked solution of a row that has no messages."""
     reply = get_field(row, "response") or _worked_solution(row)
     if isinstance(reply, list) and len(reply) == 1:  # ToRA keeps its one sample in a list
@@ -85,7 +85,7 @@ def _read_reply(row: Row) -> str:
     return reply
 
 
-def _worked_solution(row: Row) -> Any:
+def _worked_solution(row: RawRow) -> Any:
     """Return GSM8K's working with its "#### 72" put in a box, or else the "solution" column."""
     working, mark, answer = str(get_field(row, "answer")).rpartition("####")
     if mark:

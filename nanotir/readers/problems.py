@@ -5,7 +5,7 @@ from typing import Any
 
 from .answers import is_worked_solution, read_answer
 from .code_tests import example_test, read_tests, starter_code
-from .columns import WHOLE_ROW, Row, check_storable, get_field, missing_field_error
+from .columns import WHOLE_ROW, RawRow, check_storable, get_field, missing_field_error
 from .domains import read_domain
 from .questions import CHOICE_LETTERS, question_as_written, read_choices, read_question
 from .units import move_power_of_ten, read_unit
@@ -20,7 +20,7 @@ _SUMMARY_LABEL = re.compile(
 )
 
 
-def problem_from_row(row: Row) -> dict[str, Any]:
+def problem_from_row(row: RawRow) -> dict[str, Any]:
     """Return the question, answer, domain and tests of one row."""
     choices = read_choices(row)
     unit = read_unit(row)
@@ -53,7 +53,7 @@ def problem_from_row(row: Row) -> dict[str, Any]:
     return check_storable({"question": question, "answer": answer, "domain": domain, "tests": None})
 
 
-def task_from_row(row: Row) -> dict[str, Any]:
+def task_from_row(row: RawRow) -> dict[str, Any]:
     """Return an environment's problem. Only its question is shown, and `reset` may supply that."""
     _refuse_summary_row(row)
     # curate.py writes such a problem with its original columns under "row".
@@ -65,7 +65,7 @@ def task_from_row(row: Row) -> dict[str, Any]:
     return check_storable(fields | {"row": named_cells})
 
 
-def _refuse_summary_row(row: Row) -> None:
+def _refuse_summary_row(row: RawRow) -> None:
     """Raise a ValueError for the row of totals under a spreadsheet's problems."""
     label = get_field(row, "question")
     if isinstance(label, str) and label.strip().isdigit():  # a count, with the label further left
@@ -74,7 +74,7 @@ def _refuse_summary_row(row: Row) -> None:
         raise ValueError(f"{label!r} heads a row of totals, not a problem. Remove the row.")
 
 
-def _choice_letter(row: Row, answer: str, choices: list[str]) -> str:
+def _choice_letter(row: RawRow, answer: str, choices: list[str]) -> str:
     """Return the right choice's letter. `answer` is that letter, its text, or its index from 0."""
     letters = list(CHOICE_LETTERS[: len(choices)])
     if answer.strip("()") in letters:

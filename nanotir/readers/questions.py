@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from .answers import read_answer
-from .columns import Row, as_text, get_field, lookup, missing_field_error, parse_if_json
+from .columns import RawRow, as_text, get_field, lookup, missing_field_error, parse_if_json
 
 CHOICE_LETTERS = "ABCDEFGHIJ"
 
@@ -26,7 +26,7 @@ _INSTRUCTIONS = re.compile("|".join(_INSTRUCTION_PATTERNS), re.DOTALL)
 _INSTRUCTION_WORDS = ("step by step", "Remember", "*user")  # each pattern has one
 
 
-def read_question(row: Row, choices: list[str], unit: str) -> str:
+def read_question(row: RawRow, choices: list[str], unit: str) -> str:
     """Return the question as the model will see it, with these choices and this unit."""
     question = strip_instructions(question_as_written(row)).strip()
     if not question:
@@ -45,7 +45,7 @@ def read_question(row: Row, choices: list[str], unit: str) -> str:
     return question
 
 
-def question_as_written(row: Row) -> str:
+def question_as_written(row: RawRow) -> str:
     """Return a row's question. If that is a list of turns, return the user's one message."""
     question = lookup(row, "question.stem") or get_field(row, "question")  # ARC has a stem
     turns = parse_if_json(question)
@@ -69,7 +69,7 @@ def strip_instructions(question: str) -> str:
     return question
 
 
-def read_choices(row: Row) -> list[str]:
+def read_choices(row: RawRow) -> list[str]:
     """Return the texts of a multiple-choice question's choices. Other questions have none."""
     choices = parse_if_json(get_field(row, "choices"))
     if choices:
@@ -101,7 +101,7 @@ def _choice_texts(choices: Any) -> list[str]:
     return _strip_labels(texts)
 
 
-def _are_choices(cells: list[Any], row: Row) -> bool:
+def _are_choices(cells: list[Any], row: RawRow) -> bool:
     """Tell choices in the columns A, B, C from the numbers a, b, c that a problem was made from."""
     texts = [str(cell).strip() for cell in cells]
     answer = read_answer(row) or ""

@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import Any
 
-from .columns import Row, get_field, named_key
+from .columns import RawRow, get_field, named_key
 from .files import convert_rows
 from .messages import trajectory_from_row
 from .problems import problem_from_row
@@ -35,14 +35,14 @@ def main() -> None:
     print(f"{n_problems} problems, {n_trajectories} trajectories", file=sys.stderr)
 
 
-def _problem_or_trajectory(row: Row) -> dict[str, Any]:
+def _problem_or_trajectory(row: RawRow) -> dict[str, Any]:
     """Read a row as a trajectory if it has messages or a reply, and as a problem if not."""
     if get_field(row, "messages") or _has_reply(row):
         return trajectory_from_row(row)
     return problem_from_row(row)
 
 
-def _has_reply(row: Row) -> bool:
+def _has_reply(row: RawRow) -> bool:
     """Say whether a row holds a model's reply to its question."""
     if "response" in row or named_key("response") in row:
         return True

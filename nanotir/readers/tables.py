@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from .columns import KNOWN_NAMES, Row
+from .columns import KNOWN_NAMES, RawRow
 from .text import read_text
 
 _DELIMITERS = ",;\t|"
@@ -45,7 +45,9 @@ _THOUSANDS_OR_FRACTION = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # 1,234
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")  # 2,5
 
 
-def read_table(file: Path, named_columns: dict[str, str]) -> Iterator[tuple[str, Row | ValueError]]:
+def read_table(
+    file: Path, named_columns: dict[str, str]
+) -> Iterator[tuple[str, RawRow | ValueError]]:
     """Yield the place and the content of each row under the header, except for empty rows.
 
     A row or an answer that cannot be read is a ValueError.
@@ -81,7 +83,7 @@ def read_table(file: Path, named_columns: dict[str, str]) -> Iterator[tuple[str,
             elif tidy_cells == header:
                 print(f"note: {file}, {place}: the header again, left out", file=sys.stderr)
             elif any(tidy_cells):
-                row: Row = dict(zip(header, cells, strict=False))
+                row: RawRow = dict(zip(header, cells, strict=False))
                 for name in row:
                     if name in answer_columns:
                         row[name] = _restore_answer(row[name], decimal_marks)

@@ -4,7 +4,7 @@ import json
 import re
 
 from .answers import is_list_of_texts
-from .columns import Row, as_text, get_field, parse_if_json
+from .columns import RawRow, as_text, get_field, parse_if_json
 
 _NO_UNIT = ("None", "none", "null", "NULL", "nan", "NaN", "N/A", "n/a", "-")
 _DECIMAL = re.compile(r"-?\d*\.?\d+")
@@ -22,7 +22,7 @@ _POWER_OF_TEN = re.compile(
 )
 
 
-def read_unit(row: Row) -> str:
+def read_unit(row: RawRow) -> str:
     """Return the row's unit, or "" if it has none."""
     unit = get_field(row, "unit")
     if str(unit).strip() in _NO_UNIT:  # such as pandas' empty cell, the float nan
