@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,6 @@ from helpers import ROOT, read_jsonl, trajectory, write_jsonl
 from nanotir.data import load_problems
 
 pytestmark = pytest.mark.slow
-OTHER_HIGHS = ("0.2", "0.315", "0.35")
 
 
 @pytest.fixture
@@ -33,37 +33,127 @@ def experiment(run, tiny_model, monkeypatch, capsys):
     return experiment
 
 
-@pytest.mark.parametrize(
-    "name, setting, arms",
-    [
-        ("sft", "trajectories", {"sft-real-0": "real-shared", "sft-stitched-0": "stitched-shared"}),
-        ("clip", "clip_high", {"grpo-tcr-0": "0.28"} | {f"clip-{h}-0": h for h in OTHER_HIGHS}),
-        ("tool-use", "clip_high", {"grpo-t-0": "0.2", "grpo-tcr-0": "0.28", "grpo-scr-0": "0004"}),
-        ("mix", "problems", {"grpo-tcr-0": "arithmetic_train.jsonl", "diverse-0": "diverse.jsonl"}),
-        ("filter", "filter_k", {"unfiltered-0": "None", "filtered-0": "8"}),
-    ],
-)
-def test_demyagent(experiment, tmp_path, name, setting, arms):
+@pytest.fixture
+def demyagent(experiment, tmp_path):
+    """Runs one of DemyAgent's experiments. Returns the numbers in each row of its table."""
     (tmp_path / "coin.py").write_text("def toss(_, episode): return sum(episode.tokens) % 2 == 0")
-    command = ["demyagent.py", name, "--seeds", 0, "--reward-function", "coin.py:toss"]
-    command += ["--steps", 1, "--lr=1e-5"]  # which sft.py would refuse
-    table = experiment(*command)
-    assert len(table) == len(arms) and (tmp_path / "out" / f"{name}.png").stat().st_size
-    for arm, value in arms.items():
-        assert value in str(
-            json.loads((tmp_path / "out" / arm / "config.json").read_text())[setting]
+    flags = ["--seeds", 0, "--reward-function", "coin.py:toss"]
+    flags += ["--steps", 1, "--lr=1e-5"]  # which sft.py would refuse
+
+    def demyagent(name):
+        rows = [row.split("|")[1:-1] for row in experiment("demyagent.py", name, *flags)]
+        assert (tmp_path / "out" / f"{name}.png").stat().st_size
+        return {arm.strip(): [float(cell) for cell in cells] for arm, *cells in rows}
+
+    return demyagent
+
+
+def settings(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def differing_settings(one, other):
+    one, other = settings(one), settings(other)
+    return {name for name in one if one[name] != other[name]} - {"id", "out", "given", "data"}
+
+
+def held_out_percent(folder):
+    """Work out a run's score from its saved episodes, and check which problems those are of."""
+    episodes = read_jsonl(folder / "scores/episodes/eval.jsonl")
+    held_out = {row["question"] for row in read_jsonl(ROOT / "samples/arithmetic_test.jsonl")}
+    assert {episode["question"] for episode in episodes} <= held_out
+    return 100 * fmean(episode["correct"] for episode in episodes)
+
+
+def rl_row(folder, *metrics):
+    """Work out the table's row for a run of one step."""
+    (step,) = read_jsonl(folder / "metrics.jsonl")
+    row = [held_out_percent(folder.parent / "sft-start-0"), held_out_percent(folder)]
+    return pytest.approx(row + [step[metric] for metric in metrics], rel=0.01)
+
+
+def times_of_weights(folder):
+    return {file: file.stat().st_mtime_ns for file in folder.rglob("*.safetensors")}
+
+
+def test_real_and_stitched_sft_differ_only_in_how_they_solve(demyagent, tmp_path):
+    table = demyagent("sft")
+    real, stitched = tmp_path / "out/sft-real-0", tmp_path / "out/sft-stitched-0"
+    assert differing_settings(real, stitched) == {"trajectories"}
+    rows = [read_jsonl(tmp_path / settings(arm)["trajectories"]) for arm in (real, stitched)]
+    questions = [{row["messages"][0]["content"] for row in arm} for arm in rows]
+    assert questions[0] == questions[1] != set() and rows[0] != rows[1]
+    assert table["real"][0] == pytest.approx(held_out_percent(real), rel=0.01)
+    assert table["stitched"][0] == pytest.approx(held_out_percent(stitched), rel=0.01)
+
+    before = times_of_weights(tmp_path)
+    assert demyagent("sft") == table and times_of_weights(tmp_path) == before
+
+
+def test_the_four_clips_differ_in_nothing_else(demyagent, tmp_path):
+    table = demyagent("clip")
+    assert list(table) == ["0.2", "0.28", "0.315", "0.35"]
+    for high, row in table.items():
+        arm = tmp_path / "out" / ("grpo-tcr-0" if high == "0.28" else f"clip-{high}-0")
+        assert settings(arm)["clip_high"] == float(high)
+        assert differing_settings(arm, tmp_path / "out/grpo-tcr-0") <= {"clip_high"}
+        assert row == rl_row(arm, "accuracy", "entropy", "clip_fraction")
+
+
+def test_the_three_algorithms_share_a_start_and_serve_two_experiments(demyagent, tmp_path):
+    table = demyagent("algorithms")
+    arms = {name: tmp_path / "out" / f"{name}-0" for name in ("grpo-t", "grpo-tcr", "grpo-scr")}
+    for name, arm in arms.items():
+        assert table[name] == rl_row(arm, "accuracy", "entropy", "clip_fraction")
+    token_level = {"recipe", "clip_high", "kl_coef", "overlong_buffer"}
+    sequence_level = {"recipe", "clip_low", "clip_high", "dual_clip", "sequence_ratio"}
+    assert differing_settings(arms["grpo-t"], arms["grpo-tcr"]) == token_level
+    assert differing_settings(arms["grpo-scr"], arms["grpo-tcr"]) == sequence_level
+
+    before = times_of_weights(tmp_path)
+    for name, (*_, calls, tokens_per_turn) in demyagent("tool-use").items():
+        (step,) = read_jsonl(arms[name] / "metrics.jsonl")
+        assert [calls, tokens_per_turn] == pytest.approx(
+            [step["tool_calls"], step["tokens_per_turn"]], rel=0.01
         )
-        scored = json.loads((tmp_path / "out" / arm / "scores" / "config.json").read_text())
-        assert scored["eval_problems"] == [str(ROOT / "samples" / "arithmetic_test.jsonl")]
-    if name in ("sft", "filter"):  # a second call trains nothing
-        weights = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.safetensors")}
-        assert experiment(*command) == table
-        assert weights == {file: file.stat().st_mtime_ns for file in weights}
+    assert times_of_weights(tmp_path) == before
 
 
-def test_zerotir_scaling(experiment, tmp_path):
+def test_the_diverse_arm_adds_problems_and_changes_nothing_else(demyagent, tmp_path):
+    table = demyagent("mix")
+    diverse, single = tmp_path / "out/diverse-0", tmp_path / "out/grpo-tcr-0"
+    assert differing_settings(diverse, single) == {"problems"}
+    many, few = (load_problems(settings(arm)["problems"]) for arm in (diverse, single))
+    assert {problem.question for problem in many} > {problem.question for problem in few}
+    assert table["diverse"] == rl_row(diverse, "accuracy", "entropy", "zero_variance_groups")
+    assert table["single"] == rl_row(single, "accuracy", "entropy", "zero_variance_groups")
+
+
+def test_the_filtered_arm_trains_only_on_problems_that_the_filter_kept(demyagent, tmp_path):
+    table = demyagent("filter")
+    filtered, unfiltered = tmp_path / "out/filtered-0", tmp_path / "out/unfiltered-0"
+    assert differing_settings(filtered, unfiltered) == {"filter_k"}
+    kept = {row["question"] for row in read_jsonl(filtered / "filtered.jsonl")}
+    assert {row["question"] for row in read_jsonl(filtered / "episodes/step-0001.jsonl")} <= kept
+    assert table["filtered"] == rl_row(filtered, "accuracy", "reward", "zero_variance_groups")
+    assert table["all"] == rl_row(unfiltered, "accuracy", "reward", "zero_variance_groups")
+
+    before = times_of_weights(tmp_path)
+    assert demyagent("filter") == table and times_of_weights(tmp_path) == before
+
+
+def test_zerotirs_arms_differ_only_in_their_calls(experiment, tmp_path):
     table = experiment("zerotir_scaling.py", "--steps", 1, "--max-prompt-tokens", 999)
-    assert len(table) == 4 * 2 and (tmp_path / "out" / "curves.png").stat().st_size
+    out = tmp_path / "out"
+    assert [settings(out / f"calls-{calls}")["max_calls"] for calls in (0, 1, 4)] == [0, 1, 4]
+    assert differing_settings(out / "calls-4", out / "calls-0") == {"max_calls"}
+    assert differing_settings(out / "calls-4", out / "zerorl") == {"recipe", "max_calls", "tool"}
+    assert len(table) == 4 * 2 and (out / "curves.png").stat().st_size
+    for row in table:
+        name, stage, *_, tokens = (cell.strip() for cell in row.split("|")[1:-1])
+        episodes = read_jsonl(out / name / f"episodes/eval-{stage}.jsonl")
+        lengths = [len(episode["tokens"]) - episode["prompt_length"] for episode in episodes]
+        assert int(tokens) == round(fmean(lengths))
 
 
 @pytest.fixture
@@ -92,10 +182,6 @@ def svamp(experiment, run, tiny_model, tmp_path, capsys):
         return [row for row in capsys.readouterr().out.splitlines() if row.startswith("| ")][1:]
 
     return svamp
-
-
-def settings(folder):
-    return json.loads((folder / "config.json").read_text())
 
 
 @pytest.mark.parametrize("name, suffix", [("recipe", "-taught"), ("no-tool", "-no-tool")])
