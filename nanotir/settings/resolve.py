@@ -60,8 +60,8 @@ def _merge(
 def _defaults_at_start(resumed: Settings, today: Settings, recipe: "Config") -> Settings:
     """Return the settings of a stored run that no flag gave.
 
-    Those that a flag gave must be given again, or the resume is refused. So is a resume under
-    another recipe or size, unless every value comes out the same.
+    A setting that a flag gave is left out, so it has today's default unless the flag is repeated.
+    Under another recipe or size, all are left out. `RunFolder.check` then judges any difference.
     """
     if any(resumed.get(label, today[label]) != today[label] for label in ("recipe", "size")):
         return {}
