@@ -7,7 +7,8 @@ All the model's tokens in a better episode are made more likely, and in a worse 
 DemyAgent's recipe, GRPO-TCR, is named for three choices:
 
     Token-level loss   every token counts the same, whatever the length of its episode
-    Clip-higher        a probability may rise 28%, but fall only 20%, before its gradient stops
+    Clip-higher        a good token is pushed up until its probability has risen by 28%, but a bad
+                       token is pushed down only until its probability has fallen by 20%
     Reward shaping     overlong episodes are penalised, which is in reward.py
 
 Shapes: P problems with G episodes each; a batch of B episodes, padded to T tokens.

@@ -87,6 +87,6 @@ def grade(
         return passes_tests(reply, tests, run)
 
     # Maths and science: the last \boxed{} must equal the gold answer, in any form, so 1/2
-    # counts as 0.5. But finished=True rejects arithmetic left undone, such as 12 * 34 for 408.
+    # counts as 0.5. finished=True asks for finished arithmetic, so 12 * 34 does not count as 408.
     tolerance = _SCIENCE_TOLERANCE if domain == "science" else 0.0
     return is_correct(reply, answer, tolerance=tolerance, finished=True, on_failure=on_failure)

@@ -33,7 +33,8 @@ from nanotir.sampler import Completion, Request, Sampler
 from nanotir.sandbox import Result, Sandbox
 from nanotir.tools import Toolbox
 
-# Why an episode ended. Whatever the reason, its last turn is graded, and it is trained on.
+# Why an episode ended. Whatever the reason, its `reply` is graded, and by default the episode is
+# trained on. (If tool output has used up the budget, the reply is empty, and so is wrong.)
 Stop = Literal[
     "answer",  # the model finished, with a \boxed{} answer or a program
     "no_answer",  # it finished with neither
@@ -98,7 +99,7 @@ class Episode:
         return len(self.tokens) - self.prompt_length
 
     def turns(self) -> list[range]:
-        """Return the positions of each turn's tokens. Turn n ends in `calls[n]`, if that ran."""
+        """Return the positions of each turn's tokens. `calls[n]` is the call of turn n, if any."""
         turns = []
         start = 0
         for by_model, stretch in groupby(self.mask):  # each stretch of equal values
@@ -199,7 +200,8 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     # A model with no chat training has no end token, and finishes in words such as "</answer>".
     has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
     if has_finished and call is None:
-        # A final python block answers a coding problem. An environment is graded on its state.
+        # A python block that was not taken as a call is the answer to a coding problem.
+        # An environment is graded on its state, and needs no answer.
         has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
         return "answer" if has_answer or agent.toolbox.has_state else "no_answer"
     if _tokens_left(agent, episode) == 0:
@@ -317,7 +319,8 @@ class Rollout:
         """Start a new episode, or take up a paused one. It grows in place."""
         agent = replace(self._agent, toolbox=toolbox) if toolbox else self._agent
         loop = run_episode(agent, episode, index, self._sampling)
-        call = self.running[index].call if index in self.running else None  # from before a pause
+        # With --max-age, the call of a paused episode may still be running. Keep it.
+        call = self.running[index].call if index in self.running else None
         self.running[index] = _Running(episode, loop, agent.toolbox, call)
         self._resume(index, None)  # sending None starts a generator
 

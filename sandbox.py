@@ -15,8 +15,9 @@ False, and what the code had printed by then is kept.
     >>> run_python("while True: pass", timeout=0.5).stderr
     'TimeoutError: the code ran for more than 0.5 seconds\n'
 
-Starting Python and importing sympy would take most of a call's time, so that is done once, in a
-server. The server only forks workers. A call goes from the trainer to a worker, and on to a child:
+Starting Python and importing sympy would take most of a call's time, so a few servers do that ahead
+of time, each with other libraries. A server only forks workers. A call goes from the trainer to a
+worker that has the call's libraries, and on to a child:
 
     trainer                `_run` sends the code to a worker, and reads the output afterwards
       server               this file, run as a script. It imports the large libraries

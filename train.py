@@ -120,7 +120,7 @@ def train_rl(
                 dropped = []
             agent.sampler.sleep()  # its GPU memory goes to the trainer
 
-            # 3. Reward: right or wrong, plus the tool bonus, plus the overlong penalty.
+            # 3. Reward: right or wrong, plus a tool bonus if wrong, plus the overlong penalty.
             for group in groups + dropped:  # a dropped group is only logged
                 for episode, verdict in zip(group.episodes, group.verdicts, strict=True):
                     group.reward_terms.append(reward_terms(episode, verdict, cfg))
@@ -195,8 +195,8 @@ def split_into_minibatches(rows: list[Row], cfg: Config) -> list[list[Row]]:
 def make_updates(models: Models, updates: Updates, cfg: Config) -> None:
     """Make one update from each minibatch in `updates.todo`."""
     # The loss uses the ratio r = p / p_old: a token's probability now, over that at the step's
-    # start. Until a weight moves, r should be 1. With the sampler's p_old it is not quite 1, as
-    # the sampler rounds differently. So the paper's recipe recomputes p_old in the trainer.
+    # start. Until a weight moves, r should be 1. If p_old comes from the sampler, which rounds
+    # differently, r is not quite 1. So the paper's recipe recomputes p_old in the trainer.
     if cfg.recompute_old_logprobs and not updates.done:  # a resume may begin mid-step
         # The first minibatch needs no such pass: its p_old is the p that `backward` computes.
         for rows in updates.todo[1:]:
@@ -228,8 +228,8 @@ def backward(
 
     # `micro_batches` yields this rank's share. It is also where Ctrl-C stops all ranks together.
     for micro in micro_batches(rows, cfg.micro_batch_tokens):
-        # Score the tokens under the current weights. `logprobs` is (B, T). So is `entropy`, for a
-        # loss that asks for it; ours does not, and gets None.
+        # Score the tokens under the current weights. `logprobs` is (B, T).
+        # `entropy` is None, since our loss does not use it. With with_entropy=True, it is (B, T).
         logprobs, entropy = models.policy.score(micro.batch, cfg.temperature, with_entropy=False)
 
         if cfg.recompute_old_logprobs and is_first_update:

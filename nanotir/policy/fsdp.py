@@ -56,7 +56,8 @@ def backward(loss: Tensor) -> None:
         mean of 2 * g1 / 40 and 2 * g2 / 40  =  (g1 + g2) / 40,  just as on one rank
 
     Had each rank divided by its own count, a token of the second would weigh three times as much.
-    All ranks must join each all-gather, so `micro_batches` gives one with no work an empty mask.
+    All ranks must join each all-gather, so a rank with no work left gets a dummy micro-batch,
+    whose mask is all 0.
     """
     (loss * RANKS).backward()
 

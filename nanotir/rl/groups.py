@@ -18,8 +18,8 @@ def sample_groups(
     progress: str | None = None,  # the title of a progress bar
 ) -> list[Group]:
     """Return a graded group for each problem. Each rank samples a part, and all get the whole."""
-    # These two have an entry for each episode. An episode's index counts from the start of the
-    # run, and goes into its seed. So it gets the same seed on 1 GPU and on 8.
+    # `all_problems` and `all_indices` have an entry for each episode. An episode's index counts
+    # from the start of the run, and goes into its seed. So it has the same seed on 1 GPU and on 8.
     all_problems = [problem for problem in problems for _ in range(k)]
     all_indices = range(problems_before * k, (problems_before + len(problems)) * k)
 

@@ -156,8 +156,9 @@ class VllmSampler:
                 so_far.logprobs.append(logprobs[token].logprob)
                 if request.is_finished(so_far.tokens, self._tokenizer):
                     del self._requests[request_id], self._so_far[request_id]
-                    self._engine.abort_request([output.request_id])  # vLLM has not seen the stop
-                    finished.append(replace(so_far))  # copying runs `Completion`'s check for NaN
+                    # vLLM knows our stop ids, but not our stop strings, so it might go on.
+                    self._engine.abort_request([output.request_id])
+                    finished.append(replace(so_far))  # a new `Completion`, which refuses a NaN
                     break
             if output.finished and request_id in self._requests:
                 raise RuntimeError(f"vLLM ended a request with {new.finish_reason!r}.")
