@@ -8,13 +8,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, save_tiny_model, trajectory
+from helpers import (
+    ROOT,
+    SCRIPT_TOOLS,
+    TROUBLED_REWARD,
+    Job,
+    read_jsonl,
+    save_tiny_model,
+    trajectory,
+    write_jsonl,
+)
 
 from nanotir.chat import Chat
+from nanotir.data import load_problems
 from nanotir.policy import Policy
 from nanotir.recipes import Config
 from nanotir.sandbox import Sandbox
 from nanotir.sft import make_examples, sft
+from nanotir.tools import load_tools
 
 
 def pytest_configure():
@@ -78,3 +89,82 @@ def public_data():
     if not root:
         pytest.skip("NANOTIR_TEST_DATA does not name a folder with the public data files")
     return Path(root).resolve() / "data"
+
+
+@pytest.fixture
+def load_row(tmp_path):
+    def load_row(**row):
+        (problem,) = load_problems(write_jsonl(tmp_path / "p.jsonl", [{"question": "Q"} | row]))
+        return problem
+
+    return load_row
+
+
+@pytest.fixture(scope="session")
+def trouble_flags(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    problems = [{"question": f"{letter}?", "answer": 42} for letter in "QRSTUV"]
+    files = {
+        "problems": problems[:5],
+        "eval-problems": problems[5:],
+        "trajectories": [vars(trajectory())],
+    }
+    words = (
+        "--sampler transformers --deterministic --dtype float32 --max-response-tokens 6 "
+        "--overlong-buffer 0 --steps 5 --problems-per-step 2 --group-size 4 --lr 1e-3 "
+        "--save-every 99 --reward-function mine.py:score --out run"
+    ).split()
+    for name, rows in files.items():
+        words += [f"--{name}", write_jsonl(folder / f"{name}.jsonl", rows)]
+    return [*words, "--model", tiny_model]
+
+
+@pytest.fixture(scope="session")
+def untroubled(trouble_flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("untroubled")
+    (folder / "mine.py").write_text(TROUBLED_REWARD)
+    Job("train.py", *trouble_flags, cwd=folder).finish()
+    assert any(step["grad_norm"] for step in read_jsonl(folder / "run" / "metrics.jsonl")[2:])
+    return folder / "run"
+
+
+@pytest.fixture
+def one_thread():
+    """Round as `untroubled` does, whose Job has one thread."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def trouble(tmp_path, one_thread):
+    (tmp_path / "mine.py").write_text(TROUBLED_REWARD)
+    return tmp_path / "trouble"
+
+
+@pytest.fixture
+def stop_run(run, trouble_flags, trouble):
+    """Start a run, and stop it in its third RL step."""
+
+    def stop_run(*more_flags):
+        trouble.write_text("signal.raise_signal(signal.SIGTERM)")
+        with pytest.raises(SystemExit, match="143"):
+            run("train.py", *trouble_flags, *more_flags)
+        trouble.unlink()
+        return trouble.parent / "run"
+
+    return stop_run
+
+
+@pytest.fixture
+def policy(tiny_model):
+    return Policy(tiny_model, torch.float32)
+
+
+@pytest.fixture
+def load_script_tools(tmp_path):
+    (tmp_path / "mine.py").write_text(SCRIPT_TOOLS)
+    return lambda *names, **options: load_tools(
+        [f"{tmp_path}/mine.py:{name}" for name in names], **options
+    )

@@ -12,13 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from nanotir.chat import call_message
 from nanotir.data import Problem, Trajectory
-from nanotir.rollout import Agent, Episode, rollout
+from nanotir.rollout import Agent, Episode, ToolCall, rollout
 from nanotir.sampler import Completion
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -293,3 +295,176 @@ class Job:
             rank.kill()
         assert [rank.exitcode for rank in self.ranks] == [status] * len(self.ranks), self.output()
         return self.output()
+
+
+ASKS = "{% if tools %}{{ tools | tojson }} in <tool_call>\n{% endif %}"
+XML_CALL = (
+    "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
+
+
+def chatml(head="", call="", opening="", each=""):
+    return (
+        head
+        + "{% for m in messages %}"
+        + each
+        + "<|im_start|>{{ m.role }}\n{{ m.content }}"
+        + "{% for c in m.tool_calls or [] %}{% set f = c.function %}"
+        + call
+        + "{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+        + opening
+        + "{{ '' }}"
+    )
+
+
+def random_episode(length, seed=0, vocabulary=200):
+    torch.manual_seed(seed)
+    mask = torch.rand(length) < 0.7
+    mask[:2] = torch.tensor([False, True])
+    tokens = torch.randint(vocabulary, (length,)).tolist()
+    logprobs = (-torch.rand(length) * mask).tolist()
+    calls = [ToolCall("So", "6*7", "42", True, arguments={"tokens": [1, 2.0]})]
+    return Episode(tokens, mask.int().tolist(), logprobs, 1, calls, "reply", "answer")
+
+
+def take_weighted_step(policy, weight=1.0):
+    logprobs, _ = policy.score(whole_batch(list(range(20, 40))))
+    policy.backward(weight * logprobs.mean())
+    return policy.step(lr=1e-3, max_grad_norm=1.0)
+
+
+def loss_scale(policy):
+    return policy.loss_scaler.get_scale()
+
+
+def episode_that_ran(*programs):
+    return Episode(calls=[ToolCall("", code, "", ok=True) for code in programs], reply="Done.")
+
+
+STDIN_TESTS = {"inputs": ["1\n"], "outputs": ["2\n"]}
+
+
+def write_parquet(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    return str(path)
+
+
+def verl_row(source, question, truth):
+    return {
+        "data_source": source,
+        "prompt": [{"role": "user", "content": question}],
+        "ability": "any",
+        "reward_model": {"ground_truth": truth, "style": "rule"},
+    }
+
+
+# From its third step on, the reward function does what the file `trouble` says.
+TROUBLED_REWARD = """
+import os, pathlib, signal, sys, time
+
+def score(problem, episode):
+    trouble, metrics = pathlib.Path("trouble"), pathlib.Path("run/metrics.jsonl")
+    if trouble.exists() and metrics.exists() and metrics.read_text().count("\\n") >= 2:
+        return eval(trouble.read_text())
+    return episode.tokens[-1] % 2 == 0
+"""
+
+
+def assert_same_model(run, other):
+    weights = (load_file(folder / "model" / "model.safetensors") for folder in (run, other))
+    torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
+
+
+def contents(folder):
+    files = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".html"]
+    return {file: file.read_bytes() for file in files}
+
+
+def gradient(policy):
+    flat = torch.cat([weight.grad.flatten() for weight in policy.model.parameters()])
+    policy.model.zero_grad()
+    return flat
+
+
+SCRIPT_TOOLS = """
+import asyncio, sqlite3, time
+from typing import TypedDict
+
+DATABASE = sqlite3.connect(":memory:")
+THREE_AT_A_TIME = asyncio.Semaphore(3)
+ALL_HERE = asyncio.Barrier(24)
+scratch = None
+
+def tool(function):
+    function.__doc__ = "Work.\\n\\nArgs:\\n    n (int): A number."
+    return function
+
+@tool
+def query(n: int):
+    return DATABASE.execute("select ?", [n]).fetchone()[0]
+
+@tool
+async def query_async(n: int):
+    return query(n)
+
+@tool
+def unsafe(n: int):
+    global scratch
+    scratch = n
+    time.sleep(0.05)  # 24 of these take longer than the timeout
+    return scratch
+
+@tool
+async def limited(n: int):
+    async with THREE_AT_A_TIME:
+        return await asyncio.sleep(0.01, n)
+
+@tool
+async def meet(n: int):
+    await ALL_HERE.wait()
+    return n
+
+@tool
+def own_loop(n: int):
+    return asyncio.run(asyncio.sleep(0, n))
+
+@tool
+def blocked(n: int):
+    time.sleep(3600)
+
+@tool
+async def blocks_the_loop(n: int):
+    time.sleep(3600)
+
+@tool
+async def spins(n: int):
+    while True: pass
+
+@tool
+async def waits(n: int):
+    await asyncio.to_thread(time.sleep, 3600)
+
+class Size(TypedDict):
+    rows: int
+    columns: int
+
+@tool
+def cells(n: list[Size]):
+    return sum(size["rows"] * size["columns"] for size in n)
+
+@tool
+def echo(n: str | list[str] = "nothing"):
+    return repr(n)
+"""
+
+QUESTION = {"role": "user", "content": "How many?"}
+
+
+def says(text, **fields):
+    return {"role": "assistant", "content": text, **fields}
+
+
+def prints(text):
+    return {"role": "tool", "content": text}

@@ -1,3 +1,5 @@
+"""curate.py: collect, filter, rank, stitch and mix."""
+
 import json
 import shutil
 import signal

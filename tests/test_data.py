@@ -1,3 +1,5 @@
+"""data.py: loading problems and trajectories."""
+
 import csv
 import gzip
 import io
@@ -361,3 +363,9 @@ def test_the_docs_convert_mint(public_data, tmp_path, monkeypatch):
     assert sum(any(m["role"] == "tool" for m in one.messages) for one in trajectories) > 20
     assert all("\\boxed{" in one.messages[-1]["content"] for one in trajectories)
     assert not any("Assistant:" in m["content"] for one in trajectories for m in one.messages)
+
+
+def test_data_prints_what_it_read(tmp_path):
+    done = run_script("data.py", ROOT / "samples" / "teacher_examples.jsonl", cwd=tmp_path)
+    assert [json.loads(line)["answer"] for line in done.stdout.splitlines()][0] == "45036"
+    assert done.stderr == "0 problems, 3 trajectories\n"

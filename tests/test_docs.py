@@ -83,12 +83,6 @@ def test_the_readme_maps_every_file():
     assert [file.name for file in ROOT.glob("[a-z]*.py") if f"({file.name})" not in readme] == []
 
 
-def test_the_guides_minutes_add_up():
-    guide = (ROOT / "docs" / "guide.md").read_text()
-    minutes = sum(map(int, re.findall(r"^\| (\d+) \|", guide, re.MULTILINE)))
-    assert f"{minutes} minutes" in guide
-
-
 @pytest.mark.slow
 def test_the_guides_episode(monkeypatch):
     monkeypatch.chdir(ROOT)

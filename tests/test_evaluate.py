@@ -1,10 +1,24 @@
+"""evaluate.py: its scores, its command and --ask."""
+
 import json
 import random
+import subprocess
+import sys
 from itertools import combinations, permutations
 from statistics import fmean
 
 import pytest
-from helpers import END, Job, ScriptedSampler, call_text, ids, majority, read_jsonl, write_jsonl
+from helpers import (
+    END,
+    ROOT,
+    Job,
+    ScriptedSampler,
+    call_text,
+    ids,
+    majority,
+    read_jsonl,
+    write_jsonl,
+)
 
 from nanotir.chat import Chat
 from nanotir.data import Problem
@@ -124,3 +138,35 @@ def test_a_score_of_none_or_all_has_the_exact_binomial_bound():
     assert accuracy_interval([0] * 30) == pytest.approx([0, 0.1157], abs=1e-4)
     assert accuracy_interval([1] * 30) == pytest.approx([0.8843, 1], abs=1e-4)
     assert accuracy_interval([0, 1] * 200) == interval([0, 1] * 200)
+
+
+def test_one_episode_is_shown_and_nothing_is_saved(run, taught, tmp_path, capsys):
+    model, chat, _ = taught
+    flags = ["--system-prompt", "", "--call-format", "hermes" if chat._hermes else "fenced"]
+    flags += ["--eval-temperature", 0, "--sampler", "transformers", "--dtype", "float32"]
+    run("evaluate.py", "--model", model, "--ask", "Q?", *flags)
+    printed = capsys.readouterr().out
+    start = chat.decode(chat.prompt("Q?"))
+    assert printed.count(start) == printed.count("6*7") == printed.count("\\boxed{4") == 1
+    assert chat.decode(chat.tool_reply("42")) in printed and "[stop: answer; calls: 1;" in printed
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "flags, message", [([" "], "needs a question"), (["Q?", "--out", "x"], "saves nothing")]
+)
+def test_bad_input(run, tiny_model, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        run("evaluate.py", "--model", tiny_model, "--ask", *flags)
+
+
+@pytest.mark.slow
+def test_evaluation_imports_nothing_of_training():
+    code = "import sys, evaluate; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert not {
+        "nanotir.variants.ppo",
+        "nanotir.sft",
+        "nanotir.run.progress",
+        "nanotir.train",
+    } & set(imported)

@@ -1,3 +1,5 @@
+"""grpo_tcr.py: the advantages and the loss."""
+
 import math
 
 import pytest

@@ -1,17 +1,10 @@
-"""The shape of the project: ten scripts, imports that go downwards, and a lesson that runs."""
+"""The shape of the project: ten scripts, and imports that go downwards."""
 
 import ast
 import os
-import sys
 from graphlib import TopologicalSorter
-from pathlib import Path
 
-import pytest
-from helpers import END, ROOT, ScriptedSampler, call_text, read_jsonl, trajectory, write_jsonl
-
-from nanotir.chat import Chat
-from nanotir.recipes import get_recipe
-from nanotir.train import train
+from helpers import ROOT
 
 PACKAGE = ROOT / "nanotir"
 LESSON = "train data sft rollout sandbox reward grpo_tcr".split()
@@ -76,79 +69,3 @@ def test_imports_form_no_circle():
 def test_only_commands_read_the_command_line():
     readers = {file.stem for file in SOURCES if "sys.argv" in file.read_text()}
     assert readers <= {"train", "sft", "sandbox", "__main__", "script"}  # the last only sets it
-
-
-class Solver(ScriptedSampler):
-    """Makes a call, and then answers 42 or 43."""
-
-    def __init__(self, chat):
-        super().__init__(chat, [])
-
-    def complete(self, request):
-        has_output = self.chat.decode(request.tokens).endswith(
-            "42" + END + "\n<|im_start|>assistant\n"
-        )
-        answer = f"\\boxed{{{42 + request.id % 2}}}{END}"
-        self.scripts = {request.id: [answer if has_output else call_text(self.chat, "6 * 7")]}
-        return super().complete(request)
-
-    def load_weights(self, weights):
-        assert list(weights)
-
-    def sleep(self):
-        pass
-
-    close = sleep
-
-
-@pytest.fixture(scope="module")
-def traced_run(tiny_model, tmp_path_factory):
-    """Run the paper's recipe. Return the (file, function) of every call."""
-    folder = tmp_path_factory.mktemp("traced")
-    cfg = get_recipe(
-        "demyagent-4b",
-        model=tiny_model,
-        trajectories=write_jsonl(folder / "t.jsonl", [vars(trajectory())]),
-        problems=write_jsonl(folder / "p.jsonl", [{"question": "Q?", "answer": 42}]),
-        eval_problems=write_jsonl(folder / "e.jsonl", [{"question": "E?", "answer": 42}]),
-        out=folder / "run",
-        # Only the sizes differ from the paper's, and there is no compiling.
-        **{"max_prompt_tokens": 600, "max_response_tokens": 200, "overlong_buffer": 50},
-        **{"steps": 1, "problems_per_step": 4, "group_size": 2, "eval_k": 1, "compile": False},
-    )
-    chat = Chat(tiny_model, **cfg.prompting())
-    chat.format = cfg.call_format
-    sampler, calls = Solver(chat), set()
-
-    def note_call(frame, event, _):
-        if event == "call":
-            calls.add((frame.f_code.co_filename, frame.f_code.co_name))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("nanotir.rl.agent._load_sampler", lambda *_: sampler)
-        sys.setprofile(note_call)
-        try:
-            train(cfg)
-        finally:
-            sys.setprofile(None)
-    (step,) = read_jsonl(folder / "run" / "metrics.jsonl")
-    assert (step["tool_calls"], step["accuracy"]) == (1, 0.5) and step["grad_norm"] > 0
-    return calls
-
-
-@pytest.mark.parametrize(
-    "name, behind_a_flag",
-    [
-        ("train", set()),
-        ("rl/groups", set()),
-        ("sft", {"sft_alone"}),
-        ("rollout", {"pause"}),
-        ("grpo_tcr", {"_kl_estimate"}),
-    ],
-)
-def test_the_papers_recipe_reaches_every_function_of_the_lesson(traced_run, name, behind_a_flag):
-    file = PACKAGE / f"{name}.py"
-    nodes = ast.walk(ast.parse(file.read_text()))
-    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    reached = {function for where, function in traced_run if Path(where) == file}
-    assert defined - reached == behind_a_flag

@@ -129,3 +129,17 @@ def test_a_clone_with_no_symbolic_links_gets_one_line(checkout, tmp_path):
     done = subprocess.run([sys.executable, "train.py"], cwd=clone, capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.count("\n") == 1
     assert "core.symlinks=true" in done.stderr
+
+
+@pytest.mark.parametrize("script", ["train.py", "sft.py", "evaluate.py", "curate.py"])
+def test_windows_is_told_to_use_wsl(run, monkeypatch, script):
+    for name in [name for name in sys.modules if name.startswith("nanotir")]:
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    for name in ("fcntl", "resource"):
+        monkeypatch.setitem(sys.modules, name, None)
+    before = set(sys.modules)
+    with pytest.raises(SystemExit, match="On Windows, run it in WSL"):
+        run(script)
+    for name in set(sys.modules) - before:
+        if (ROOT / f"{name}.py").exists():
+            del sys.modules[name]

@@ -1,3 +1,5 @@
+"""reward.py: the verdict on an episode, and its reward."""
+
 import os
 import random
 import shutil
@@ -7,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from helpers import ROOT, majority, read_jsonl
+from helpers import ROOT, episode_that_ran, majority, read_jsonl, write_jsonl
 
-from nanotir.data import Problem
+from nanotir.data import Problem, load_problems
 from nanotir.graders import final_answer, same_answer
 from nanotir.reward import is_correct, outcome_reward, overlong_penalty, tool_reward
 from nanotir.rl.grading import judge
@@ -161,3 +163,41 @@ def test_training_pays_only_for_a_number_that_is_worked_out(cases, right):
         assert is_correct(episode.reply, gold), given
         assert judge(Problem("Q?", gold), episode, None).correct == right, given
         assert majority([given], gold) == right, given
+
+
+def test_a_call_that_only_tries_the_function_is_not_the_program(sandbox):
+    problem = Problem("", "", "code", {"test_code": "assert half(4) == 2"})
+    right, wrong = "def half(n): return n // 2", "def half(n): return n"
+    assert judge(problem, episode_that_ran(right, "print(half(8))"), sandbox).correct
+    assert not judge(problem, episode_that_ran(right, wrong, "print(half(8))"), sandbox).correct
+
+
+def test_the_extra_tests_of_mbpp_plus_count(sandbox, tmp_path):
+    row = {"prompt": "Write odd.", "test_list": ["assert odd(1)"], "test": "assert odd(3)"}
+    (problem,) = load_problems(write_jsonl(tmp_path / "rows.jsonl", [row]))
+    assert judge(problem, episode_that_ran("def odd(n): return n % 2"), sandbox).correct
+    assert not judge(problem, episode_that_ran("def odd(n): return n == 1"), sandbox).correct
+
+
+@pytest.mark.parametrize(
+    "tests, program, is_failure",
+    [
+        ({"import_prefix": "import not_here\n", "test_code": "assert f()"}, "f = lambda: 1", True),
+        ({"test_code": "import not_here\nassert f()"}, "f = lambda: 1", True),
+        ({"test_code": "assert f("}, "f = lambda: 1", True),
+        ({"test_code": "assert f()"}, "def f(): import not_here", False),
+        ({"test_code": "assert f()"}, "def f(): eval('1 +')", False),
+    ],
+)
+def test_tests_that_cannot_run_are_a_failure_of_the_grader(sandbox, tests, program, is_failure):
+    verdict = judge(Problem("", "", "code", tests), episode_that_ran(program), sandbox)
+    assert not verdict.correct and bool(verdict.failure) == is_failure
+
+
+def test_a_long_linked_list(sandbox):
+    prefix = "class Node:\n    def __init__(self, rest): self.rest = rest\n"
+    test_code = "head = None\nfor _ in range(1000): head = Node(head)\nassert size(head) == 1000"
+    problem = Problem("", "", "code", {"import_prefix": prefix, "test_code": test_code})
+    assert judge(
+        problem, episode_that_ran("def size(n): return 1 + size(n.rest) if n else 0"), sandbox
+    ).correct

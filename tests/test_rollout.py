@@ -1,3 +1,5 @@
+"""rollout.py: episodes of turns, calls and outputs."""
+
 import pytest
 from helpers import END, call_text, ids, play, save_tiny_model
 

@@ -1,3 +1,5 @@
+"""The built-in sampler, against a plain forward pass."""
+
 import math
 import random
 from collections import Counter

@@ -1,3 +1,5 @@
+"""sandbox.py: running programs, and their output and limits."""
+
 import doctest
 import shutil
 import subprocess

@@ -273,3 +273,13 @@ def test_a_run_on_the_samples_resumes_in_a_clone_that_has_moved():
         str(SAMPLES / "train.jsonl"),
         str(SAMPLES / "dev.jsonl"),
     )
+
+
+def test_flags_override_size_and_recipe():
+    cfg = parse_config(["--recipe=smoke", "--size", "demo", "--group-size", "3"])
+    assert (cfg.recipe, cfg.steps, cfg.group_size) == ("smoke", Config().steps, 3)
+
+
+def test_a_run_from_before_a_setting_existed_has_its_default():
+    assert changed_settings({}, Config(), ignore=()) == []
+    assert changed_settings({}, Config(filter_k=4), ignore=()) == ["--filter-k was None, not 4"]

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,13 +14,15 @@ from typing import Any, Literal
 import pytest
 from helpers import END, ROOT, ScriptedSampler, read_jsonl, write_jsonl
 
-from nanotir.chat import PYTHON, named_call_message
-from nanotir.recipes import Config
+from nanotir.chat import PYTHON, Chat, call_message, named_call_message
+from nanotir.recipes import Config, get_recipe
 from nanotir.reporting.diagnose import diagnose
 from nanotir.rl.agent import load_chat
 from nanotir.rl.metrics import tool_use
 from nanotir.rollout import Agent, ToolCall, rollout
+from nanotir.settings.flags import parse_config
 from nanotir.tools import load_tools
+from nanotir.train import train
 from nanotir.user.loading import fingerprint, load_function, tool_name
 
 ANSWER = "\\boxed{42}" + END
@@ -451,3 +454,95 @@ def test_a_tool_by_flag_goes_through_sft_rl_and_the_report(run, tiny_model, tmp_
     assert step["accuracy"] == step["tool_calls/p"] == step["tool_success/p"] == 1
     assert step["tool_calls/code_interpreter"] == 0
     assert 'alt="tool_calls/p"' in (tmp_path / "run" / "report.html").read_text()
+
+
+SHOP = '''
+def price(item: str) -> int:
+    """Look up a price.
+
+    Args:
+        item: Its name.
+    """
+    return 7
+'''
+QUICK = "--size smoke --sampler transformers --max-response-tokens 4 --overlong-buffer 0".split()
+
+
+def test_tools_bring_the_hermes_format():
+    assert parse_config(["--tools", "shop.py:price"]).call_format == "hermes"
+    assert parse_config(["--tools", "--seed", "1"]).call_format == "fenced"
+    assert get_recipe(tools="shop.py:price").call_format == "hermes"
+    with pytest.raises(ValueError, match="Pass --call-format hermes"):
+        parse_config(["--tools", "shop.py:price", "--call-format", "fenced"])
+
+
+def test_a_run_and_its_model_know_their_tools(run, tiny_model, tmp_path, capsys):
+    (tmp_path / "shop.py").write_text(SHOP)
+    messages = [
+        {"role": "user", "content": "Q?"},
+        named_call_message("", "price", {"item": "fig"}),
+        {"role": "tool", "content": "7"},
+        call_message("", "7"),
+        {"role": "tool", "content": "7"},
+        {"role": "assistant", "content": "7"},
+    ]
+    write_jsonl(tmp_path / "sft.jsonl", [{"messages": messages}])
+    flags = [*QUICK, "--model", tiny_model, "--tools", "shop.py:price"]
+    flags += ["--trajectories", "sft.jsonl"]
+    run("sft.py", *flags, "--out", "alone")
+    run("train.py", *flags, "--out", "run")
+    assert capsys.readouterr().out.count("sft.jsonl: kept 1 of 1") == 2
+
+    shutil.copytree(tmp_path / "run" / "model", tmp_path / "copy")
+    evaluate = ["evaluate.py", "--model", "copy", "--limit", 1, "--sampler", "transformers"]
+    run(*evaluate)
+    assert "outside the sandbox: price" in capsys.readouterr().out
+
+    (tmp_path / "shop.py").write_text(SHOP.replace("7", "8"))
+    with pytest.raises(SystemExit, match="shop.py:price has changed"):
+        run("train.py", *flags, "--out", "run")
+    with pytest.raises(SystemExit, match="moved or changed. Pass --tools"):
+        run(*evaluate)
+    run(*evaluate, "--tools", "shop.py:price")
+
+    # Code that comes with a model is not run unasked.
+    (tmp_path / "copy" / "shop.py").write_text(SHOP)
+    file = tmp_path / "copy" / "nanotir.json"
+    file.write_text(file.read_text().replace("/shop.py", "/copy/shop.py"))
+    with pytest.raises(SystemExit, match="Pass --tools"):
+        run(*evaluate)
+
+
+def test_a_program_passes_functions(tiny_model, tmp_path):
+    def stock(item: str) -> int:
+        """Count what is left.
+
+        Args:
+            item: Its name.
+        """
+        return len(item)
+
+    settings = {"sampler": "transformers", "max_response_tokens": 20, "trajectories": None}
+    cfg = get_recipe("smoke", model=tiny_model, out=tmp_path, tools=[stock], **settings)
+    assert train(cfg) == train(cfg)
+    assert json.loads((tmp_path / "config.json").read_text())["tools"] == ["<python>:stock"]
+    assert read_jsonl(tmp_path / "metrics.jsonl")[-1]["step"] == 2
+
+
+def test_a_typed_dict_shows_its_keys(load_script_tools, tiny_model):
+    toolbox = load_script_tools("cells")
+    chat = Chat(tiny_model, "hermes", "", tools=toolbox.schemas)
+    assert '"required": ["columns", "rows"]' in chat.decode(chat.prompt("?"))
+    assert toolbox.submit("cells", {"n": [{"rows": 2, "columns": 3}]}).result().stdout == "6"
+    assert "Bad arguments" in toolbox.submit("cells", {"n": [{"rows": 2}]}).result().stderr
+
+
+def test_a_call_needs_no_arguments_and_xml_keeps_a_string(load_script_tools, tiny_model):
+    from nanotir.chat import hermes
+
+    schemas = load_script_tools("echo").schemas
+    bare = hermes.find_call('<tool_call>{"name": "echo"}</tool_call>', schemas, False, False)
+    assert (bare.error, bare.arguments) == (None, {})
+    for value in ("1999", "true", ["a"]):
+        turn = hermes.write_xml_call("", "echo", {"n": value})
+        assert hermes.find_call(turn, schemas, True, False).arguments == {"n": value}

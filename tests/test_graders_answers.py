@@ -1,3 +1,5 @@
+"""Whether a boxed answer equals the gold one."""
+
 import random
 import re
 from decimal import Decimal
@@ -199,3 +201,25 @@ def test_math500_is_readable_and_none_of_its_near_misses_is_paid(public_data):
     for gold in sorted({problem.answer for problem in problems} - {"0"}):
         assert is_readable(gold), gold
         assert [miss for miss in near_misses(gold) if is_paid(miss, gold)] == [], gold
+
+
+@pytest.mark.parametrize(
+    "words",
+    "Millionen, Mrd, milliards, miliardi, miljoen, mila, bilhoes, Tausend, Dutzend, docenas, "
+    "ou plus, o menos, of meer, oder weniger, und ein halb".split(", "),
+)
+def test_a_foreign_magnitude_or_hedge_is_no_unit(words):
+    assert not is_correct(rf"\boxed{{6 \text{{ {words}}}}}", "6")
+
+
+@pytest.mark.parametrize("words", ["miles", "bills", "cents", "milliliters", "bins", "triangles"])
+def test_an_english_noun_that_looks_like_one_is(words):
+    assert is_correct(rf"\boxed{{6 \text{{ {words}}}}}", "6")
+
+
+@pytest.mark.parametrize(
+    "given, gold",
+    [("7{,}25", "7.25"), ("（3，4）", "(3,4)"), ("2alpha", r"2\alpha"), ("1⁄3", "1/3")],
+)
+def test_plain_forms(given, gold):
+    assert is_correct(rf"\boxed{{{given}}}", gold)

@@ -14,7 +14,7 @@ from nanotir.policy import Policy
 from nanotir.recipes import Config
 from nanotir.rl.agent import choose_sampler
 from nanotir.rl.models import Critic
-from nanotir.sampler import Request, TransformersSampler, VllmSampler
+from nanotir.sampler import Request, TransformersSampler
 from nanotir.sampler.vllm_setup import cache_bytes_per_token
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
@@ -196,18 +196,3 @@ def test_the_check_leaves_no_trace(tiny_model):
     assert all(weight.grad is None for weight in policy.model.parameters())
     assert {weight.dtype for weight in sampler._model.parameters()} == {torch.bfloat16}
     assert (sampler.busy(), sampler._cache.slot_of, sampler._batch_size) == (False, {}, 1)
-
-
-@pytest.mark.vllm
-@pytest.mark.parametrize("half_awake", [False, True])
-def test_vllm_is_awake_when_it_is_closed(tmp_path, half_awake):
-    model = save_tiny_model(tmp_path, head_dim=32, hidden_size=128)
-    sampler = VllmSampler(model, torch.float32, max_tokens=512, gpu_memory=0.2)
-    executor = sampler._engine.engine_core.engine_core.model_executor
-    sampler.sleep()
-    if half_awake:
-        with pytest.raises(ValueError, match="did not arrive"):
-            sampler.load_weights([])
-    assert executor.is_sleeping
-    sampler.close()
-    assert not executor.is_sleeping

@@ -5,7 +5,7 @@ import random
 import textwrap
 
 import pytest
-from helpers import END, ids, play, tiny_tokenizer
+from helpers import ASKS, END, XML_CALL, chatml, ids, play, tiny_tokenizer
 from transformers import GenerationConfig
 
 from nanotir.chat import PYTHON, Call, Chat, call_message, named_call_message
@@ -14,12 +14,7 @@ from nanotir.data import load_trajectories
 Q = {"role": "user", "content": "Q?"}
 OUTPUT = {"role": "tool", "content": "42"}
 ANSWER = {"role": "assistant", "content": "\\boxed{42}"}
-ASKS = "{% if tools %}{{ tools | tojson }} in <tool_call>\n{% endif %}"
 JSON_CALL = "<tool_call>{{ f | tojson }}</tool_call>"
-XML_CALL = (
-    "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
-    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
-)
 
 
 def schema(name, **properties):
@@ -35,20 +30,6 @@ PRICE = schema(
     gift={"type": "boolean"},
     size={"type": "string", "enum": ["S", "L"], "nullable": True},
 )
-
-
-def chatml(head="", call="", opening="", each=""):
-    return (
-        head
-        + "{% for m in messages %}"
-        + each
-        + "<|im_start|>{{ m.role }}\n{{ m.content }}"
-        + "{% for c in m.tool_calls or [] %}{% set f = c.function %}"
-        + call
-        + "{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
-        + opening
-        + "{{ '' }}"
-    )
 
 
 def call(code):

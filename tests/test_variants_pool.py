@@ -1,7 +1,8 @@
 """The filter and the asynchronous pipeline, on the real rollout loop."""
 
 import json
-from dataclasses import replace
+import random
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -146,3 +147,29 @@ def test_each_token_keeps_the_logprob_of_the_weights_that_sampled_it(chat, sandb
         older.model.load_state_dict(policy.model.state_dict())
         policy.model.model.norm.weight.data *= 1.2
     assert spanning
+
+
+def test_a_pools_state_is_a_snapshot(chat, sandbox):
+    first, _ = make_pool(chat, sandbox, some_are_slow, count=4, max_age=2)
+    first.take(1)
+    state = first.state()
+    assert state["entries"] == [asdict(entry) for entry in first._entries]
+    assert any(episode["stop"] is None for e in state["entries"] for episode in e["episodes"])
+    before = json.dumps(state)
+    resumed, _ = make_pool(chat, sandbox, some_are_slow, 4, state, max_age=2)
+    for step in (2, 3):
+        assert first.take(step) == resumed.take(step)
+    assert json.dumps(state) == before
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_step_ends_at_the_token_that_completes_its_batch(chat, sandbox, seed):
+    def length(question, episode):
+        return random.Random(f"{seed} {question} {episode}").randrange(1, 200)
+
+    one, sampler = make_pool(
+        chat, sandbox, lambda *key: "x" * (length(*key) - 1) + "<|im_end|>", count=4, max_age=3
+    )
+    one.take(1)
+    group_ends = sorted(max(length(str(n), at) for at in range(4)) for n in range(4))
+    assert sampler.steps == group_ends[1]

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ROOT, save_tiny_model, trajectory, write_jsonl
-from test_chat_templates import ASKS, XML_CALL, chatml
+from helpers import ASKS, ROOT, XML_CALL, chatml, save_tiny_model, trajectory, write_jsonl
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from nanotir.chat import Chat, call_message, named_call_message

@@ -1,19 +1,35 @@
-"""Runs that are killed, stopped, moved to other ranks and extended, against an unbroken one."""
+"""Checkpoints, and runs that are killed, moved or extended, against an unbroken one."""
 
 import json
+import math
 import os
 import random
 import shlex
 import shutil
 import signal
 import time
+from dataclasses import asdict
 
 import pytest
 import torch
-from helpers import Job, read_jsonl, trajectory, write_jsonl
+from helpers import (
+    Job,
+    contents,
+    loss_scale,
+    random_episode,
+    read_jsonl,
+    take_weighted_step,
+    trajectory,
+    write_jsonl,
+)
 from safetensors.torch import load_file
 
-pytestmark = pytest.mark.parametrize("taught", ["fenced"], indirect=True)
+from nanotir.errors import TrainingError
+from nanotir.policy import Policy
+from nanotir.rl.models import Critic
+from nanotir.run.checkpoint import Checkpoint, read_progress
+
+fenced = pytest.mark.parametrize("taught", ["fenced"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +85,7 @@ def assert_close(run, other, model, episodes):
     torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
 
 
+@fenced
 def test_five_kills_change_nothing(flags, unbroken, tmp_path):
     run, rng = tmp_path / "run", random.Random(0)
     moments = [
@@ -94,6 +111,7 @@ def test_five_kills_change_nothing(flags, unbroken, tmp_path):
     assert len(list((run / "checkpoint").iterdir())) == 1
 
 
+@fenced
 def test_ctrl_c_and_sigterm_save_and_lose_no_step(flags, unbroken, tmp_path):
     run, flags = tmp_path / "run", [*flags, "--save-every", 99]
     job = Job("train.py", *flags, cwd=tmp_path)
@@ -114,6 +132,7 @@ def test_ctrl_c_and_sigterm_save_and_lose_no_step(flags, unbroken, tmp_path):
 
 
 @pytest.mark.slow
+@fenced
 def test_a_checkpoint_of_two_ranks_resumes_on_one(flags, unbroken, tmp_path):
     run, job = tmp_path / "run", Job("train.py", *flags, cwd=tmp_path, ranks=2)
     job.wait_until(lambda: steps_logged(run) >= 3)
@@ -131,6 +150,7 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one(flags, unbroken, tmp_path):
 
 
 @pytest.mark.slow
+@fenced
 def test_more_steps_extend_a_finished_run(flags, unbroken, tmp_path):
     Job("train.py", *flags, "--steps", 3, cwd=tmp_path).finish()
     Job("train.py", *flags, cwd=tmp_path).finish()
@@ -139,6 +159,7 @@ def test_more_steps_extend_a_finished_run(flags, unbroken, tmp_path):
     assert (tmp_path / "run" / "step-3" / "model.safetensors").exists()  # what was its end
 
 
+@fenced
 def test_sft_alone_resumes(flags, unbroken, tmp_path):
     flags = list(flags)
     for rl_only in ("--lr", "--steps"):
@@ -152,6 +173,7 @@ def test_sft_alone_resumes(flags, unbroken, tmp_path):
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
+@fenced
 def test_other_settings_are_refused_by_name(run, flags, unbroken, tmp_path):
     shutil.copytree(unbroken, tmp_path / "run")
     other = write_jsonl(tmp_path / "other.jsonl", [{"question": "Q?", "answer": 43}])
@@ -163,9 +185,71 @@ def test_other_settings_are_refused_by_name(run, flags, unbroken, tmp_path):
     assert_same_run(tmp_path / "run", unbroken)
 
 
+@fenced
 def test_a_folder_with_a_live_run_is_refused(run, flags, tmp_path):
     job = Job("train.py", *flags, "--steps", 9999, cwd=tmp_path)
     job.wait_until((tmp_path / "run" / "config.json").exists)
     with pytest.raises(SystemExit, match="a run is going on"):
         run("train.py", *flags, "--steps", 9999)
     job.ranks[0].kill()
+
+
+def test_notes_come_back_exactly(tiny_model, tmp_path):
+    numbers = [0, -1, 2**31, 2**63, True, None, -0.0, 0.1, 1e300, 1e-300, math.inf, math.nan]
+    notes = {"numbers": numbers, "text": "é\ud800", "episode": asdict(random_episode(99))}
+    policy = Policy(tiny_model, torch.float32)
+    checkpoint = Checkpoint(tmp_path, "rl", policy)
+    checkpoint.notes.update(notes)
+    checkpoint.save()
+    assert json.dumps(Checkpoint(tmp_path, "rl", policy).notes) == json.dumps(notes)
+
+
+def test_a_changed_byte_in_the_notes_is_found_and_named(tiny_model, tmp_path):
+    policy = Policy(tiny_model, torch.float32)
+    checkpoint = Checkpoint(tmp_path, "rl", policy)
+    checkpoint.notes["tokens"] = "A" * 99
+    checkpoint.save()
+    assert Checkpoint(tmp_path, "rl", policy).notes == checkpoint.notes
+
+    file = tmp_path / "checkpoint" / "1" / "notes.pt"
+    file.write_bytes(file.read_bytes().replace(b"A" * 99, b"A" * 98 + b"B"))
+    assert read_progress(tmp_path) == {"stage": "rl", "step": 0}  # it does not read the arrays
+    with pytest.raises(TrainingError, match="1/notes.pt is damaged"):
+        Checkpoint(tmp_path, "rl", policy)
+    file.unlink()
+    with pytest.raises(ValueError, match="1/notes.pt is damaged"):
+        read_progress(tmp_path)
+
+
+def test_a_checkpoint_keeps_each_models_scale(tiny_model, tmp_path):
+    saved, restored = ([kind(tiny_model, torch.float16) for kind in (Policy, Critic)] for _ in "ab")
+    take_weighted_step(saved[0])
+    take_weighted_step(saved[1], math.inf)
+    Checkpoint(tmp_path, "rl", *saved).save()
+    assert Checkpoint(tmp_path, "rl", *restored).notes == {}
+    for before, after in zip(saved, restored, strict=True):
+        assert after.loss_scaler.state_dict() == before.loss_scaler.state_dict()
+    assert list(map(loss_scale, restored)) == [4096, 1024]
+
+
+@pytest.mark.parametrize(
+    "then, now", [(torch.float32, torch.float16), (torch.float16, torch.bfloat16)]
+)
+def test_a_run_resumes_where_auto_means_another_dtype(tiny_model, tmp_path, then, now):
+    saved, restored = Policy(tiny_model, then), Policy(tiny_model, now)
+    take_weighted_step(saved)
+    Checkpoint(tmp_path, "rl", saved).save()
+    Checkpoint(tmp_path, "rl", restored)
+    assert take_weighted_step(restored) == pytest.approx(take_weighted_step(saved), rel=0.05)
+
+
+def test_broken_weights_never_replace_a_sound_save(tiny_model, tmp_path):
+    policy = Policy(tiny_model, torch.float32)
+    with pytest.raises(ZeroDivisionError), Checkpoint(tmp_path, "rl", policy) as checkpoint:
+        checkpoint.save()
+        saved = contents(tmp_path)
+        next(policy.model.parameters()).data[0, 0] = torch.nan
+        raise ZeroDivisionError
+    with pytest.raises(TrainingError, match="not finite"):
+        checkpoint.save()
+    assert contents(tmp_path) == saved

@@ -6,18 +6,26 @@ import statistics
 
 import pytest
 import torch
-from helpers import batch_of, make_updates_once, plain_logprobs, token_level_rows
+from helpers import batch_of, make_updates_once, plain_logprobs, random_episode, token_level_rows
 
 from nanotir.data import Problem
 from nanotir.grpo_tcr import group_advantages, policy_loss
+from nanotir.packing import padded
 from nanotir.policy import Policy
 from nanotir.recipes import Config
 from nanotir.rl.grading import Group, Verdict
-from nanotir.rl.models import Critic, Models
+from nanotir.rl.models import Critic, Models, score_rows
 from nanotir.rollout import Episode
 from nanotir.train import backward, make_row
 from nanotir.variants.losses import episode_means
-from nanotir.variants.ppo import gae, rewards_to_go, token_rewards, value_loss, whiten
+from nanotir.variants.ppo import (
+    add_token_advantages,
+    gae,
+    rewards_to_go,
+    token_rewards,
+    value_loss,
+    whiten,
+)
 
 SEEDS = range(25)
 
@@ -232,3 +240,30 @@ def test_the_critic_learns_the_mean_reward_while_the_policy_waits(tiny_model):
         make_updates_once(models, [rows], cfg, step)
     assert rows[0]["old_values"] == pytest.approx([0, 0.25, 0.25, 0.25], abs=0.05)
     assert not models.policy.model.lm_head.weight.equal(before)
+
+
+@pytest.mark.parametrize("advantage", ["reinforce", "ppo"])
+def test_rows_equal_those_from_one_padded_table(tiny_model, advantage):
+    cfg = Config(advantage=advantage, kl_coef=0.1, gamma=0.9, lam=0.8, mask_void=True)
+    policy, critic = Policy(tiny_model, torch.float32), Critic(tiny_model, torch.float32)
+    torch.nn.init.normal_(critic.model.lm_head.weight)
+    episodes = [random_episode(length, seed=length) for length in (30, 2, 9, 17)]
+    episodes[2].stop = "no_answer"
+    rewards = torch.tensor([[1.0, -1.0], [0.5, 1.0]])
+    models = Models(policy, policy, critic if advantage == "ppo" else None)
+    rows = [make_row(episode, cfg) for episode in episodes]
+    add_token_advantages(models, rows, rewards, cfg)
+
+    def column(name):
+        return padded([row[name] for row in rows]).cpu()
+
+    mask = column("mask")
+    gaps = column("sampler_logprobs") - padded(score_rows(policy, rows, cfg)).cpu()
+    table = token_rewards(rewards.flatten(), mask) - 0.1 * gaps * mask
+    expected = whiten(rewards_to_go(table), mask)
+    if advantage == "ppo":
+        values = padded(score_rows(critic, rows, cfg)).cpu()
+        advantages, returns = gae(table, values, mask, gamma=0.9, lam=0.8)
+        expected = whiten(advantages, mask)
+        assert column("returns").equal(returns) and column("old_values").equal(values)
+    assert column("advantages").equal(expected)

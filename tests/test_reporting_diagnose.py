@@ -1,3 +1,5 @@
+"""What a run's metrics say is wrong with it."""
+
 import re
 from dataclasses import asdict
 
@@ -68,3 +70,15 @@ def test_a_broken_run_is_told_once_and_in_its_report(run, tiny_model, tmp_path, 
     assert printed.index("step   4") < printed.index("much truncation") < printed.index("step   5")
     page = (tmp_path / "run" / "report.html").read_text()
     assert "<b>much truncation</b>, first at step 4 and last at step 5" in page
+
+
+def test_python_that_always_fails_is_diagnosed():
+    names = "reward accuracy entropy code_ratio zero_variance_groups truncated logprob_gap".split()
+    step = dict.fromkeys(names, 0.03) | {"tool_success/code_interpreter": 0.0}
+    assert "code_interpreter" in diagnose([step] * 4, vars(Config()))["failing tool"]
+
+
+def test_a_model_that_never_calls_has_no_failing_tool():
+    names = "reward accuracy entropy code_ratio zero_variance_groups truncated logprob_gap".split()
+    step = dict.fromkeys(names, 0.03) | {"tool_success": 0.0}
+    assert "failing tool" not in diagnose([step] * 4, vars(Config()))

@@ -1,4 +1,4 @@
-"""A bad row is named. With `skip_bad_rows` it is left out and counted, and spoils no other row."""
+"""Files become rows. A bad row is named or left out, and spoils no other row."""
 
 import json
 import random
@@ -150,3 +150,18 @@ def test_a_row_of_any_shape_loads_or_is_named(tmp_path):
                 assert "p.jsonl, line 1: " in str(error)
                 n_refused += 1
     assert 0 < n_refused < 600
+
+
+@pytest.mark.parametrize(
+    "encoding, question",
+    [
+        ("cp1250", "Łucja ma pięć jabłek i kupuje jeszcze trzy. Ile jabłek ma teraz łącznie?"),
+        ("cp1251", "У Маши было пять яблок, и она купила ещё три. Сколько яблок стало?"),
+        ("gb18030", "小明有五个苹果，又买了三个。他现在一共有多少个苹果？"),
+        ("cp932", "りんごが五つあります。さらに三つ買いました。全部でいくつですか。"),
+        ("cp1252", "Zoé a cinq pommes et en achète trois à côté. Combien en a-t-elle ?"),
+    ],
+)
+def test_a_windows_code_page(tmp_path, encoding, question):
+    (tmp_path / "rows.csv").write_bytes(f'question,answer\n"{question}",8\n'.encode(encoding))
+    assert load_problems(tmp_path / "rows.csv")[0].question == question

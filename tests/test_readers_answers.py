@@ -1,4 +1,4 @@
-"""What a row's gold answer, domain and tests are, and what the grader then pays."""
+"""What a row's gold answer and domain are, and what the grader then pays."""
 
 import json
 
@@ -7,15 +7,6 @@ from helpers import write_jsonl
 
 from nanotir.data import Problem, load_problems, load_trajectories
 from nanotir.reward import grade
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(**row):
-        (problem,) = load_problems(write_jsonl(tmp_path / "p.jsonl", [{"question": "Q"} | row]))
-        return problem
-
-    return load
 
 
 def is_paid(problem, answer):
@@ -39,24 +30,24 @@ def is_paid(problem, answer):
         ("all odd primes other than 3 and 5", "all odd primes other than 3 and 5"),
     ],
 )
-def test_stored_answers(load, stored, gold):
-    assert load(answer=stored).answer == gold
+def test_stored_answers(load_row, stored, gold):
+    assert load_row(answer=stored).answer == gold
 
 
-def test_any_accepted_answer_is_paid_but_no_part_of_a_whole(load):
-    accepted = load(answer=["0.375\n", "0.38\n"])
+def test_any_accepted_answer_is_paid_but_no_part_of_a_whole(load_row):
+    accepted = load_row(answer=["0.375\n", "0.38\n"])
     assert [is_paid(accepted, x) for x in ("0.375", "0.38", "0.5")] == [True, True, False]
-    assert load(final_answer=["2", "3"], is_multiple_answer=True).answer == "2, 3"
+    assert load_row(final_answer=["2", "3"], is_multiple_answer=True).answer == "2, 3"
 
 
 @pytest.mark.parametrize(
     "working",
     ["He buys 5*6=<<5*6=30>>30 eggs", "There are 5 boxes of 6, so he has 30 eggs in all."],
 )
-def test_working_that_marks_no_result_is_refused(load, working):
+def test_working_that_marks_no_result_is_refused(load_row, working):
     with pytest.raises(ValueError, match="line 1: the answer is a worked solution"):
-        load(answer=working)
-    assert load(answer=working, domain="essay").answer == working
+        load_row(answer=working)
+    assert load_row(answer=working, domain="essay").answer == working
 
 
 @pytest.mark.parametrize(
@@ -76,12 +67,12 @@ def test_working_that_marks_no_result_is_refused(load, working):
         ("Q", r"\boxed{\sqrt8} or \boxed{2\sqrt2}", None),
     ],
 )
-def test_several_boxes(load, question, solution, gold):
+def test_several_boxes(load_row, question, solution, gold):
     if gold is None:
         with pytest.raises(ValueError, match="one answer or several"):
-            load(question=question, solution=solution)
+            load_row(question=question, solution=solution)
     else:
-        assert load(question=question, solution=solution).answer == gold
+        assert load_row(question=question, solution=solution).answer == gold
 
 
 @pytest.mark.parametrize(
@@ -102,8 +93,8 @@ def test_several_boxes(load, question, solution, gold):
         ({"final_answer": ["700"], "unit": None, "subject": "Physics"}, "science"),
     ],
 )
-def test_only_science_has_slack(load, row, domain):
-    problem = load(**row)
+def test_only_science_has_slack(load_row, row, domain):
+    problem = load_row(**row)
     assert problem.domain == domain
     assert is_paid(problem, 700) and is_paid(problem, 701) == (domain == "science")
 
@@ -119,62 +110,29 @@ def test_only_science_has_slack(load, row, domain):
         ("10^-3 s", -3, "s"),
     ],
 )
-def test_a_units_power_of_ten_joins_the_answer(load, unit, exponent, rest):
+def test_a_units_power_of_ten_joins_the_answer(load_row, unit, exponent, rest):
     question = f"Q\nGive the answer in {rest}." if rest else "Q"
     gold = rf"3.5 \times 10^{{{exponent}}}"
-    assert load(answer_number="3.50", unit=unit) == Problem(question, gold, "science")
+    assert load_row(answer_number="3.50", unit=unit) == Problem(question, gold, "science")
 
 
-def test_the_full_value_is_paid_and_a_trajectory_asks_the_same(load, tmp_path):
+def test_the_full_value_is_paid_and_a_trajectory_asks_the_same(load_row, tmp_path):
     row = {"answer_number": "3.5", "unit": "$10^{-4} J$", "response": "R"}
-    problem = load(**row)
+    problem = load_row(**row)
     assert is_paid(problem, "0.00035") and not is_paid(problem, "3.5")
     (trajectory,) = load_trajectories(tmp_path / "p.jsonl")
     assert trajectory.messages[0]["content"] == problem.question
     assert trajectory.answer == problem.answer
 
 
-def test_columns_a_b_c_may_be_a_problems_own_numbers(load):
+def test_columns_a_b_c_may_be_a_problems_own_numbers(load_row):
     question = "Find 4 * 5 - 8."
-    assert load(question=question, a=4, b=5, c=8, answer=12) == Problem(question, "12")
-    assert load(question="Max of 4, 5, 8?", a="4", b="5", c="8", answer="8").answer == "8"
+    assert load_row(question=question, a=4, b=5, c=8, answer=12) == Problem(question, "12")
+    assert load_row(question="Max of 4, 5, 8?", a="4", b="5", c="8", answer="8").answer == "8"
     with pytest.raises(ValueError, match="a value, or the index"):
-        load(question="Find 4 + 5 - 8.", a=4, b=5, c=8, answer=1)
+        load_row(question="Find 4 + 5 - 8.", a=4, b=5, c=8, answer=1)
     as_choices = Problem("Q\nA. 0\nB. 5\nC. 8", "B", "science")
-    assert load(A=0, B=5, C=8, answer="B") == load(A=0, B=5, C=8, answer=5) == as_choices
-
-
-STDIN = "print(int(input()) * 3)"
-METHOD = "class Solution:\n    def thrice(self, n: Optional[int]):\n        return n * 3"
-CALL = {"input": "2", "output": "6", "testtype": "functional"}
-
-
-@pytest.mark.parametrize(
-    "row, program",
-    [
-        ({"tests": [{"input": "2\n", "output": "6\n"}, {"input": "0", "output": "0"}]}, STDIN),
-        ({"tests": {"input": ["2\n"], "output": ["6\n"]}, "data_source": "codeforces"}, STDIN),
-        ({"reward_model": {"ground_truth": json.dumps([{"input": "2", "output": "6"}])}}, STDIN),
-        (
-            {"tests": {"functional": "def check(f):\n assert f(2) == 6\ncheck(Solution().thrice)"}},
-            METHOD,
-        ),
-        ({"tests": json.dumps([CALL]), "metadata": {"func_name": "thrice"}}, METHOD),
-        ({"tests": [{"fn_name": "thrice", "input": [2], "output": [6]}]}, METHOD),
-        ({"tests": ["assert f(2) == 6"]}, "def f(n): return n * 3"),
-    ],
-)
-def test_each_layout_of_tests_tells_right_from_wrong(load, sandbox, row, program):
-    tests = load(**row).tests
-    for code, is_right in ((program, True), (program.replace("* 3", "* 4"), False)):
-        assert grade(f"```python\n{code}\n```", "", tests=tests, run=sandbox.run) == is_right
-
-
-def test_tests_that_call_a_function_must_name_it(load):
-    with pytest.raises(ValueError, match="name none"):
-        load(tests=[CALL])
-    problem = load(tests=[CALL | {"metadata": {"func_name": "thrice"}}], starter_code="def thrice(")
-    assert problem.question.endswith("def thrice(")
+    assert load_row(A=0, B=5, C=8, answer="B") == load_row(A=0, B=5, C=8, answer=5) == as_choices
 
 
 def test_public_golds_in_prose_are_those_of_gsm8k(public_data):

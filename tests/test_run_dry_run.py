@@ -1,3 +1,5 @@
+"""What `train.py --dry-run` shows."""
+
 import re
 from functools import cache, partial
 from pathlib import Path
@@ -11,13 +13,7 @@ from transformers import AutoConfig
 from nanotir.model_checks import without_weights
 from nanotir.policy import LoraPolicy, Policy
 from nanotir.recipes import RECIPES, Config
-from nanotir.run.memory import (
-    Workload,
-    _activations,
-    _memory_plan,
-    planned_dtype,
-    print_verdict,
-)
+from nanotir.run.memory import Workload, _activations, _memory_plan, planned_dtype, print_verdict
 from nanotir.settings.flags import parse_config
 
 SHAPE_NAMES = "hidden_size intermediate_size num_hidden_layers num_attention_heads"

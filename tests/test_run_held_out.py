@@ -7,7 +7,9 @@ import pytest
 from helpers import read_jsonl, trajectory, write_jsonl
 
 from nanotir.data import Problem
+from nanotir.recipes import get_recipe
 from nanotir.run.held_out import _draw_tenth
+from nanotir.train import train
 
 QUICK = "--size smoke --sampler transformers --max-response-tokens 4 --overlong-buffer 0".split()
 
@@ -90,3 +92,41 @@ def test_a_copied_model_keeps_its_prompt_format_and_budgets(run, tiny_model, tmp
     (tmp_path / "copy" / "nanotir.json").write_text('{"max_calls": "many"}')
     with pytest.raises(SystemExit, match="nanotir.json of copy is damaged"):
         run("evaluate.py", "--model", "copy", *flags)
+
+
+QUESTIONS = [f"What is {number} + 1?" for number in range(100)]
+
+
+def problems_file(path, questions):
+    return write_jsonl(path, [{"question": question, "answer": 1} for question in questions])
+
+
+def test_no_later_score_calls_a_training_question_held_out(tiny_model, tmp_path, run, capsys):
+    taught = [vars(trajectory(f"{question} Use Python.")) for question in QUESTIONS[:50]]
+    sft_data = write_jsonl(tmp_path / "taught.jsonl", taught)
+    everything = problems_file(tmp_path / "all.jsonl", QUESTIONS)
+    run(
+        "sft.py",
+        "--recipe",
+        "smoke",
+        "--model",
+        tiny_model,
+        "--trajectories",
+        sft_data,
+        "--out",
+        "a",
+    )
+
+    settings = dict(trajectories=None, steps=1, max_response_tokens=20, out=tmp_path / "b")
+    train(get_recipe("smoke", model=tmp_path / "a/sft", problems=everything, **settings))
+    held_out = {row["question"] for row in read_jsonl(tmp_path / "b/held_out.jsonl")}
+    assert len(held_out) == 5 and held_out <= set(QUESTIONS[50:])
+    assert "the held-out part" in json.dumps(json.loads((tmp_path / "b/eval.json").read_text()))
+
+    # The second model has seen the first one's questions, and its own RL problems.
+    run("evaluate.py", "--model", "b/model", "--problems", everything, "--out", "c")
+    assert {row["question"] for row in read_jsonl(tmp_path / "c/episodes/eval.jsonl")} == held_out
+    assert "was trained on 95 of the 100 problems" in capsys.readouterr().out
+    seen = problems_file(tmp_path / "seen.jsonl", QUESTIONS[:2])
+    run("evaluate.py", "--model", "b/model", "--problems", seen, "--out", "d")
+    assert "seen.jsonl (trained on)" in capsys.readouterr().out

@@ -1,0 +1,45 @@
+"""Grading a run's episodes, also with the user's reward function."""
+
+import pytest
+from helpers import episode_that_ran, read_jsonl
+
+from nanotir.data import Problem
+from nanotir.recipes import Config
+from nanotir.rl.grading import judge, judge_all
+from nanotir.rollout import Episode, ToolCall
+from nanotir.train import reward_terms
+
+
+def test_a_reward_function_plugs_in_and_its_failures_are_counted(run, tiny_model, tmp_path, capsys):
+    flags = ["--size", "smoke", "--model", tiny_model, "--trajectories", "None", "--steps", 1]
+    flags += ["--reward-function", "own.py:score"]
+    own = "def score(problem, episode):\n    return 2 / (episode.tokens[-1] % 2)"
+    (tmp_path / "own.py").write_text(own)
+    run("train.py", *flags, "--eval-problems", "None", "--out", "run")
+    episodes = read_jsonl(tmp_path / "run" / "episodes" / "step-0001.jsonl")
+    odd = [episode["tokens"][-1] % 2 for episode in episodes]
+    assert [episode["outcome_reward"] for episode in episodes] == [2 if one else -1 for one in odd]
+    (step,) = read_jsonl(tmp_path / "run" / "metrics.jsonl")
+    assert 0 < step["grader_failures"] == odd.count(0) == 8 - 8 * step["accuracy"]
+    assert f"failed on {odd.count(0)} of 8 episodes: ZeroDivisionError" in capsys.readouterr().out
+
+    (tmp_path / "own.py").write_text("def score(problem, episode): pass")
+    with pytest.raises(SystemExit, match="failed on 4 of 4 episodes: TypeError"):
+        run("train.py", *flags)
+
+
+def test_the_tool_bonus_keeps_the_order_of_your_own_scores(sandbox, tmp_path):
+    (tmp_path / "mine.py").write_text("async def score(_, episode): return eval(episode.reply)")
+    cfg = Config(reward_function=f"{tmp_path}/mine.py:score")
+    episodes = [episode_that_ran("1", "2", "3"), episode_that_ran(), episode_that_ran("1")]
+    for episode, reply in zip(episodes, ["0.9", "1.0", "False"], strict=True):
+        episode.reply = reply
+    verdicts = judge_all([(Problem("", ""), episode) for episode in episodes], sandbox, cfg)
+    rewards = [reward_terms(*pair, cfg)["reward"] for pair in zip(episodes, verdicts, strict=True)]
+    assert rewards == [0.9, 1.0, -0.9]
+
+
+def test_the_last_program_is_graded_although_another_tool_came_after_it(sandbox):
+    calls = [ToolCall("", "def f(): return 7", "", True), ToolCall("", "", "7", True, "price")]
+    problem = Problem("Q?", "", "code", {"test_code": "assert f() == 7"})
+    assert judge(problem, Episode(calls=calls, reply="Done."), sandbox).correct
