@@ -30,7 +30,8 @@ class Problem:
     answer: str  # the gold answer, which the model never sees; empty for a code problem
     domain: str = "math"  # "math", "science" or "code"
     tests: Any = None  # what a code problem has in place of an answer
-    row: dict[str, Any] | None = None  # with --environment: all its columns, for `reset`
+    row: dict[str, Any] | None = None  # all its columns, for a reward function or for `reset`
+    system: str = ""  # its own system message, if it has one; that follows the run's system prompt
 
 
 @dataclass(frozen=True)

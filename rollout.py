@@ -134,9 +134,9 @@ def run_episode(
             _append_output(agent, episode, call, result)  # mask 0
 
 
-def new_episode(chat: Chat, question: str) -> Episode:
+def new_episode(chat: Chat, question: str, system: str = "") -> Episode:
     """Start an episode that holds only its prompt."""
-    prompt = chat.prompt(question)
+    prompt = chat.prompt(question, system)
     episode = Episode(prompt_length=len(prompt))
     _append_masked(episode, prompt)
     return episode

@@ -109,10 +109,19 @@ class Chat:
         any_control = "|".join(re.escape(token) for token in controls)
         self._control_start = re.compile(f"(?={any_control})(.)", re.DOTALL)
 
-    def prompt(self, question: str) -> list[int]:
-        """Return the tokens before the model's first turn: system prompt, examples and question."""
-        tokens, _ = self.encode([*self._examples, {"role": "user", "content": question}])
+    def prompt(self, question: str, system: str = "") -> list[int]:
+        """Return the tokens before the model's first turn: system prompt, examples and question.
+
+        `system` is a problem's own system message, which follows the run's system prompt.
+        """
+        asked = {"role": "user", "content": question}
+        tokens, _ = self.encode([*self.system_messages(system), *self._examples, asked])
         return tokens
+
+    def system_messages(self, own: str = "") -> list[Message]:
+        """Return the system message for a problem that has its `own` text, or [] for none."""
+        texts = [message["content"] for message in self._system] + ([own] if own else [])
+        return [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
 
     def stop_strings(self, turn: str, *, may_call: bool) -> tuple[str, ...]:
         """List the strings at which the sampler should pause, given the turn so far."""

@@ -68,7 +68,7 @@ def identity(problem: Any) -> str:
 
     An environment's problems may all have one question, so there it is a hash of the whole row.
     """
-    if problem.row is None:
+    if problem.domain != "environment":
         return problem.question
     return hashlib.sha256(json.dumps(problem.row, sort_keys=True).encode()).hexdigest()
 

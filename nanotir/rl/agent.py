@@ -74,7 +74,7 @@ def episode_tokens(cfg: Config, chat: Chat, problems: Iterable[Problem]) -> int:
     longest_prompt = cfg.max_prompt_tokens
     for problem in problems:  # evaluation leaves out no prompt for its length
         question = cfg.phrase(problem.question, problem.domain)
-        longest_prompt = max(longest_prompt, len(chat.prompt(question)))
+        longest_prompt = max(longest_prompt, len(chat.prompt(question, problem.system)))
     tokens = longest_prompt + cfg.max_response_tokens
     check_model(cfg.model, tokens, packed=False)
     return tokens

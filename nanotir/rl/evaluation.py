@@ -49,7 +49,7 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
 
 def _vote(group: Group) -> float:
     """Return a group's maj@k: 1 if its commonest answer is right, and a share of 1 for a tie."""
-    if group.problem.tests is not None or group.problem.row is not None:
+    if group.problem.tests is not None or group.problem.domain == "environment":
         return fmean(group.correct)  # programs and final states cannot vote
     # The verdicts decide what is right, since --reward-function may refuse even the gold answer.
     right_votes = sum(group.correct)

@@ -40,6 +40,7 @@ class Verdict:
     outcome: float  # the reward's first term
     failure: str | None = None  # why there was no real verdict; the episode then counts as wrong
     is_score: bool = False  # the outcome is a number from --reward-function, not right or wrong
+    is_void: bool = False  # the user's code failed, so the episode is no evidence for RL
 
     @property
     def correct(self) -> bool:

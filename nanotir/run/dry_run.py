@@ -34,7 +34,9 @@ def dry_run(
     sampler_here = choose_sampler(cfg)
     gpu_would_use_vllm = cfg.sampler == "auto" and why_not_vllm(cfg.model) is None
 
-    prompts = [chat.prompt(cfg.phrase(one.question, one.domain)) for one in _sample(problems)]
+    prompts = []
+    for problem in _sample(problems):
+        prompts.append(chat.prompt(cfg.phrase(problem.question, problem.domain), problem.system))
     print(f"\nOne prompt:\n\n{chat.decode(prompts[0])}\n")
     _check_gold("RL", problems)
     _check_gold("held-out", held_out)
@@ -66,7 +68,7 @@ def _sample(items: list[Any]) -> list[Any]:
 
 def _check_gold(name: str, problems: list[Problem]) -> None:
     """Say how many of a sample of the gold answers the grader can read."""
-    answers = [problem.answer for problem in problems if problem.answer and not problem.row]
+    answers = [one.answer for one in problems if one.answer and one.domain != "environment"]
     if not answers:
         return
     sample = _sample(answers)

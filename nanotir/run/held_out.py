@@ -92,8 +92,9 @@ def _hash(key: str) -> str:
 
 def read_stored_problems(file: Path) -> list[Problem]:
     """Read problems that a run wrote, as they are, whatever the readers have learnt since."""
-    names = [field.name for field in fields(Problem)]
-    return [Problem(*map(row.get, names)) for row in read_json_lines(file)]
+    names = {field.name for field in fields(Problem)}
+    rows = read_json_lines(file)
+    return [Problem(**{name: row[name] for name in names & row.keys()}) for row in rows]
 
 
 def split_problems(
@@ -103,7 +104,7 @@ def split_problems(
 
     def is_too_long(problem: Problem) -> bool:
         question = cfg.phrase(problem.question, problem.domain)
-        return len(chat.prompt(question)) > cfg.max_prompt_tokens
+        return len(chat.prompt(question, problem.system)) > cfg.max_prompt_tokens
 
     chosen, dropped = choose_problems(problems, question_keys(held_out), is_too_long)
     report_selection(f"Problems in {cfg.problems}", len(chosen), dropped)

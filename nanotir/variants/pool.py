@@ -115,7 +115,7 @@ class Pool:
         count = max(0, pool_size - len(self._entries))
         for problem in draw_problems(self._problems, self._started, count, self._cfg.seed):
             question = self._cfg.phrase(problem.question, problem.domain)
-            start = new_episode(self._agent.chat, question)
+            start = new_episode(self._agent.chat, question, problem.system)
             episodes = [_copy(start) for _ in range(self._cfg.group_size)]
             self._entries.append(_Entry(self._started, problem, step, episodes, verdicts=[]))
             self._started += 1
