@@ -214,6 +214,32 @@ def test_a_think_that_we_opened(make, opening, start):
         assert text.endswith(f"assistant\n<think>\nEasy.\n</think>\n2{END}")
 
 
+SWITCH = "{% if enable_thinking is false %}<think></think>{% endif %}"
+
+
+@pytest.mark.parametrize(
+    "template, start, thinks",
+    [
+        (chatml(opening="<think>\n"), "", True),
+        (chatml(opening=SWITCH), "", True),
+        (chatml(opening=SWITCH), "<think>\n", True),
+        (chatml(opening=SWITCH), "<think>\n\n</think>\n\n", False),
+        (chatml(opening="<think></think>"), "", False),
+        (chatml(), "", False),
+        (chatml(), "<think>", False),
+        (None, "<think>", False),
+    ],
+)
+def test_a_model_thinks_if_its_own_template_says_so(make, template, start, thinks):
+    assert make(template, reply_start=start).thinks == thinks
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_instruct_2507"])
+def test_of_qwens_templates_only_qwen3s_thinks(make, public_data, name):
+    template = (public_data / f"templates/{name}.jinja").read_text()
+    assert make(template).thinks == (name == "qwen3")
+
+
 def test_a_think_that_the_template_closed_is_not_opened_again(make):
     chat = make(chatml(opening="<think></think>"), "fenced")
     assert written(chat, [Q, reply("<think>\nEasy.</think> 2")]) == [f"Easy. 2{END}"]

@@ -109,6 +109,19 @@ class Chat:
         any_control = "|".join(re.escape(token) for token in controls)
         self._control_start = re.compile(f"(?={any_control})(.)", re.DOTALL)
 
+    @property
+    def thinks(self) -> bool:
+        """Say whether the model reasons in a <think> by its own template, and so needs many tokens.
+
+        Such a template opens the <think>, or leaves that to the model and has a switch that closes
+        it in advance, as Qwen3's has. A `reply_start` that closes it turns the reasoning off.
+        """
+        by_default = self._apply_template([_QUESTION], None).rstrip()
+        if by_default.endswith("</think>") or "</think>" in self._reply_start:
+            return False
+        switched_off = self._apply_template([_QUESTION], None, enable_thinking=False).rstrip()
+        return by_default.endswith("<think>") or switched_off.endswith("</think>")
+
     def prompt(self, question: str, system: str = "") -> list[int]:
         """Return the tokens before the model's first turn: system prompt, examples and question.
 
@@ -329,10 +342,12 @@ class Chat:
             return text + self._reply_start.removeprefix("<think>").lstrip()
         return text + self._reply_start
 
-    def _apply_template(self, messages: Sequence[Message], tools: list[Schema] | None) -> str:
+    def _apply_template(
+        self, messages: Sequence[Message], tools: list[Schema] | None, **switches: bool
+    ) -> str:
         """Return the template's text for these messages, with the start of the model's turn."""
         return self.tokenizer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=True, tokenize=False
+            messages, tools=tools, add_generation_prompt=True, tokenize=False, **switches
         )
 
     def _ids(self, text: str) -> list[int]:
