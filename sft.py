@@ -30,7 +30,7 @@ from nanotir.ranks import sum_over_ranks
 from nanotir.readers.overlap import is_among
 from nanotir.recipes import Config
 from nanotir.reward import grade
-from nanotir.run.sft_progress import SftProgress
+from nanotir.run.sft_progress import SftProgress, split_examples
 from nanotir.run.sft_setup import open_sft_run
 from nanotir.run.trackers import Track
 from nanotir.settings.flags import run_command
@@ -44,23 +44,20 @@ def sft(
     track: Track | None = None,  # for --trackers: sends each loss to TensorBoard or W&B
 ) -> None:
     """Fine-tune `policy` on the examples. SFT samples nothing, so here a step is one update."""
-    minibatches = _shuffled_minibatches(examples, cfg)
+    trained, held_out = split_examples(examples, cfg)  # the held-out few show whether SFT helps
+    minibatches = _shuffled_minibatches(trained, cfg)
     steps = len(minibatches)
     policy.reset_optimizer(betas=(0.9, 0.95))
 
     # `progress` loads the checkpoint if there is one, and saves one if the run is stopped.
-    with SftProgress(policy, steps, cfg, folder, track) as progress:
+    with SftProgress(policy, steps, held_out, cfg, folder, track) as progress:
         for step in range(progress.steps_done, steps):
             loss = _backward(policy, minibatches[step], cfg)
             policy.step(lr=cfg.sft_lr * _schedule(step, steps), max_grad_norm=cfg.max_grad_norm)
             progress.end_step(loss)  # shows the loss; saves, when that is due
+        progress.show_result()
 
     policy.reset_optimizer()  # RL must not inherit this stage's momentum
-    seen = sum(len(minibatch) for minibatch in minibatches)
-    print(
-        f"SFT: {steps} updates on {seen} trajectories (--sft-max-steps {cfg.sft_max_steps}); "
-        f"loss {progress.losses[0]:.2f} -> {progress.losses[-1]:.2f}"
-    )
 
 
 def _backward(policy: Policy, minibatch: list[Row], cfg: Config) -> float:
@@ -149,9 +146,10 @@ def sft_alone(cfg: Config, argv: Sequence[str]) -> None:
     """Run only this stage, as the command `sft.py` does. The model goes into the folder's sft/."""
     with open_sft_run(cfg, argv) as run:
         examples = make_examples(run.trajectories, run.chat, run.held_out_keys, run.cfg)
+        cfg = run.plan(examples)  # prints the plan, and returns the final settings
         if run.has_work():  # it has none if it is finished already, or is a dry run
             with run.started():
-                sft(run.policy, examples, run.cfg, run.folder.path, run.folder.track)
+                sft(run.policy, examples, cfg, run.folder.path, run.folder.track)
                 run.save_model("sft")
 
 

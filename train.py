@@ -64,10 +64,10 @@ def train(cfg: Config, argv: Sequence[str] = ()) -> dict[str, Any]:
     if there is one, so that the run can print how to resume it.
     """
     with open_run(cfg, argv) as run:  # reads and checks the data; nothing is written yet
-        cfg = run.cfg  # a resumed run keeps the settings that it began with
-        examples = make_examples(run.trajectories, run.chat, run.held_out_keys, cfg)
+        examples = make_examples(run.trajectories, run.chat, run.held_out_keys, run.cfg)
+        cfg = run.plan(examples)  # prints the stages, and returns the final settings
         if cfg.dry_run:
-            run.show_plan(examples)
+            run.show_dry_run(examples)
             return {}
 
         with run.started():  # loads the policy and the sampler
@@ -79,10 +79,12 @@ def train(cfg: Config, argv: Sequence[str] = ()) -> dict[str, Any]:
                     run.save_model("sft")
                 run.evaluate("sft")
 
-            if not run.is_done("rl"):
-                train_rl(run.policy, run.agent, run.rl_problems(), run.eval_sets, run.folder, cfg)
-                run.save_model("rl")
-            run.evaluate("rl")
+            if cfg.problems:
+                if not run.is_done("rl"):
+                    problems = run.rl_problems()
+                    train_rl(run.policy, run.agent, problems, run.eval_sets, run.folder, cfg)
+                    run.save_model("rl")
+                run.evaluate("rl")
 
         return run.scores
 

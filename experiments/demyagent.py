@@ -231,6 +231,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", help="default: 0; for sft and clip 0 1 2")
     parser.add_argument("--out", type=Path, help="default: runs/demyagent-SIZE")
     args, flags = parser.parse_known_args()
+    if args.name == "sft" and any(flag.startswith("--trajectories") for flag in flags):
+        parser.error("sft compares its own two sets of trajectories. Leave out --trajectories.")
     default_seeds = [0, 1, 2] if args.name in ("sft", "clip") else [0]
     default_out = Path(f"runs/demyagent-{args.size}")
     lab = Lab(

@@ -7,28 +7,14 @@ from typing import Any
 
 from nanotir.errors import InputError
 from nanotir.recipes import Config
-from nanotir.settings.fields import flag_name
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # these could drive the terminal
+_SCORE_WIDTH = 29
 
 
 def printable(text: str) -> str:
     """Put a "?" for each control character, so that a model's text cannot drive the terminal."""
     return _CONTROL.sub("?", text)
-
-
-def settings_summary(cfg: Config) -> str:
-    """Return the main settings of a run as flags, wherever each value has come from."""
-    lines = [f"Recipe: {cfg.recipe}" + (f", at --size {cfg.size}" if cfg.size else "")]
-    if cfg.trajectories:
-        lines.append(f"  In SFT, {_as_flags(cfg, 'sft_epochs', 'sft_batch', 'sft_lr')}")
-    lines.append(f"  In RL, {_as_flags(cfg, 'steps', 'problems_per_step', 'group_size', 'lr')}")
-    lines.append(f"  In an episode, {_as_flags(cfg, 'max_response_tokens', 'max_calls')}")
-    return "\n".join(lines)
-
-
-def _as_flags(cfg: Config, *names: str) -> str:
-    return " ".join(f"{flag_name(name)} {getattr(cfg, name)}" for name in names)
 
 
 def results_table(rows: dict[str, dict[str, Any]]) -> str:
@@ -41,19 +27,33 @@ def results_table(rows: dict[str, dict[str, Any]]) -> str:
     header = " " * name_width
     for score in scores:
         header += f"{score}@{k}".rjust(9)
-    lines = [header + "     95% interval  problems  calls  calls ok  tokens/turn"]
+    header += "     95% interval"
+    has_score = any("score" in row for row in rows.values())
+    if has_score:
+        header += "mean score (95% interval)".rjust(_SCORE_WIDTH)
+    lines = [header + "  problems  calls  calls ok  tokens/turn"]
     for name, row in rows.items():
         line = name.ljust(name_width)
         for score in scores:
             line += f"{row[score]:9.1%}"
         low, high = row["interval"]
         line += f"{low:.1%} - {high:.1%}".rjust(17)
+        if has_score:
+            line += mean_score(row).rjust(_SCORE_WIDTH)
         line += f"{row['problems']:10d}"
         line += f"{row['tool_calls']:7.2f}"
-        line += f"{row['tool_success']:10.0%}"
+        line += f"{row['tool_success']:10.0%}" if row["tool_calls"] else "-".rjust(10)
         line += f"{row['tokens_per_turn']:13.0f}"
         lines.append(line + cut_off_note(row))
     return "\n".join(lines)
+
+
+def mean_score(scores: dict[str, Any]) -> str:
+    """Write the mean score with its interval, or "" if each reward was only right or wrong."""
+    if "score" not in scores:
+        return ""
+    low, high = scores["score_interval"]
+    return f"{scores['score']:.3g} ({low:.3g} to {high:.3g})"
 
 
 def cut_off_note(scores: dict[str, Any]) -> str:

@@ -16,7 +16,8 @@ from tyro.conf import Suppress
 
 from nanotir.settings.checks import check_settings, checked_value
 from nanotir.settings.fields import Settings, setting
-from nanotir.settings.resolve import as_flags, resolve
+from nanotir.settings.implied import lr_per_rms
+from nanotir.settings.resolve import as_flags, at_size, resolve
 from nanotir.settings.sizes import SAMPLES, SIZES, SMALL_BASE_MODEL, SMOKE, Size
 from nanotir.user.loading import tool_name
 
@@ -58,8 +59,9 @@ class Config:
         str(SAMPLES / "trajectories.jsonl"), scoring=True, scaled=True
     )
     """The SFT data. None skips SFT."""
-    problems: str = setting(str(SAMPLES / "train.jsonl"), scoring=True, scaled=True)
-    """The RL problems."""
+    problems: str | None = setting(str(SAMPLES / "train.jsonl"), scoring=True, scaled=True)
+    """The RL problems. None skips RL. If you give any data of your own, the demo's files are not
+    used, unless you also give --recipe or --size. The demo's model keeps its trajectories."""
     eval_problems: tuple[str, ...] | None = setting(
         (str(SAMPLES / "test.jsonl"),), scoring=True, scaled=True
     )
@@ -113,7 +115,8 @@ class Config:
     tool_timeout: float = setting(5.0, above=0, budget=True, scaled=True)
     """Seconds that one call may run."""
     max_tool_output: int = setting(256, above=0, budget=True, scaled=True)
-    """Bytes of stdout, and of stderr, that the model sees of one call."""
+    """Bytes of stdout, and of stderr, that the model sees of one call. With --tools or
+    --environment, the default is 4096."""
     sampler: Literal["auto", "vllm", "transformers"] = setting("auto", may_change=True)
     """What generates; auto is vLLM on a GPU where it is installed, and else transformers."""
     sampler_batch: int = setting(96, above=0, may_change=True, scaled=True)
@@ -129,9 +132,13 @@ class Config:
     sft_batch: int = setting(8, above=0, scaled=True)
     """Trajectories per SFT update."""
     sft_lr: float = setting(1e-4, above=0, scaled=True)
-    """Peak SFT learning rate: 10% warm-up, then cosine decay."""
+    """Peak SFT learning rate: 10% warm-up, then cosine decay. With your own --model, the default
+    follows the size of the model's weights, except in the papers' recipes."""
     sft_max_tokens: int = setting(2048, above=0, scaled=True)
     """SFT leaves out longer trajectories."""
+    sft_hold_out: bool = False
+    """Keep a few trajectories out of SFT, and print their loss before and after. It is on for your
+    own --trajectories."""
 
     steps: int = setting(16, at_least=0, scaled=True)
     """RL steps. Each is one rollout and --updates-per-step updates."""
@@ -158,7 +165,7 @@ class Config:
     sequence_ratio: bool = False
     """One ratio and one loss term for each episode, not for each token."""
     lr: float = setting(2e-5, above=0, scaled=True)
-    """RL learning rate, constant."""
+    """RL learning rate, constant. Like --sft-lr, it follows your own --model by default."""
     adam_betas: tuple[float, float] = setting((0.9, 0.999), at_least=0, below=1)
     """How slowly AdamW's two moments forget, in RL."""
     clip_low: float = setting(0.2, at_least=0, below=1)
@@ -461,8 +468,18 @@ def _tool_entries(tools: Any) -> list[Any]:
 
 
 def resolve_again(
-    cfg: Config, problems: Sequence[Any] = (), resumed: Settings | None = None
+    cfg: Config,
+    problems: Sequence[Any] = (),
+    resumed: Settings | None = None,
+    weight_rms: float | None = None,
 ) -> Config:
     """Resolve `cfg` once more, with what is known only after the user's files have been read."""
     recipe = RECIPES.get(cfg.recipe, RECIPES["demo"])
-    return resolve(recipe, as_flags(cfg, recipe), problems=problems, resumed=resumed)
+    given = as_flags(cfg, recipe)
+    return resolve(recipe, given, problems=problems, resumed=resumed, weight_rms=weight_rms)
+
+
+def lr_rule(cfg: Config) -> dict[str, float]:
+    """Return each learning rate that follows the model, as a multiple of its weights' RMS."""
+    recipe = RECIPES.get(cfg.recipe, RECIPES["demo"])
+    return lr_per_rms(at_size(recipe, cfg.size), as_flags(cfg, recipe))

@@ -21,7 +21,8 @@ def accuracy_by_problem(files: Iterable[Path]) -> Scores:
     verdicts = defaultdict(list)
     for file in files:
         for one in read_json_lines(file):
-            verdicts[one["question"], f"{one['answer']} {one.get('row')}"].append(one["correct"])
+            state = one.get("row") if one["domain"] == "environment" else None
+            verdicts[one["question"], f"{one['answer']} {state}"].append(one["correct"])
     return {problem: fmean(correct) for problem, correct in verdicts.items()}
 
 

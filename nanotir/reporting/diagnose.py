@@ -26,6 +26,21 @@ def diagnose(steps: _Steps, settings: _Settings) -> _Findings:
     return findings
 
 
+def diagnose_sft(result: dict[str, Any], settings: _Settings) -> _Findings:
+    """Return the finding, if there is one, for the contents of a run's sft.json."""
+    held_out = result.get("held_out")
+    if not held_out or held_out["after"] <= held_out["before"]:
+        return {}
+    return {
+        "SFT did harm": (
+            f"The loss on {held_out['trajectories']} held-out trajectories rose from "
+            f"{held_out['before']:.2f} to {held_out['after']:.2f}. Start a new run with "
+            f"--sft-lr {settings['sft_lr'] / 10:g}, a tenth of this one's, or with fewer "
+            "--sft-epochs."
+        )
+    }
+
+
 def _mean(steps: _Steps, metric: str) -> float:
     """Average `metric` over the steps that have it. A step that trained on nothing may not."""
     values = [step[metric] for step in steps if step[metric] is not None]

@@ -17,11 +17,11 @@ from typing import Any
 
 import jinja2
 
-from nanotir.console import cut_off_note
+from nanotir.console import cut_off_note, mean_score
 from nanotir.files import read_json_lines, read_json_object, write_atomically
 from nanotir.recipes import Config
 from nanotir.reporting import compare
-from nanotir.reporting.diagnose import diagnose
+from nanotir.reporting.diagnose import diagnose, diagnose_sft
 from nanotir.settings.fields import fixed_settings, flag_name
 
 _Line = dict[str, Any]  # a line of a JSON Lines file
@@ -59,7 +59,9 @@ class _Run:
     evals: list[_Line]  # evals.jsonl
     starts: list[_Line]  # starts.jsonl
     scores: dict[str, Any]  # eval.json
-    findings: dict[str, _Line]  # by name
+    sft: dict[str, Any]  # sft.json
+    sft_findings: dict[str, str]  # by name
+    findings: dict[str, _Line]  # RL's, by name
     groups: dict[int, list[list[_Line]]]  # by step
 
 
@@ -129,7 +131,13 @@ def _describe(runs: list[_Run], colour: str, baseline: list[_Run]) -> dict[str, 
     means = []
     for stage in _STAGES:
         by_seed = [100 * run.scores[stage]["avg"] for run in runs if stage in run.scores]
-        means.append(compare.mean_and_range(by_seed) if by_seed else "")
+        mean = compare.mean_and_range(by_seed) if by_seed else ""
+        scores = [
+            run.scores[stage]["score"] for run in runs if "score" in run.scores.get(stage, ())
+        ]
+        if scores:
+            mean += f"; mean score {compare.mean_and_range(scores)}"
+        means.append(mean)
     gain = ""
     if runs is not baseline:
         paired = compare.difference(_final(runs), _final(baseline))
@@ -169,6 +177,7 @@ def _read_run(folder: Path, name: str, shown_steps: Sequence[int]) -> _Run:
     steps = read_json_lines(folder / "metrics.jsonl")
     if steps and not shown_steps:
         shown_steps = [int(steps[0]["step"]), int(steps[-1]["step"])]
+    sft = read_json_object(folder / "sft.json")
     return _Run(
         name=name,
         folder=folder,
@@ -177,6 +186,8 @@ def _read_run(folder: Path, name: str, shown_steps: Sequence[int]) -> _Run:
         evals=read_json_lines(folder / "evals.jsonl"),
         starts=read_json_lines(folder / "starts.jsonl"),
         scores=read_json_object(folder / "eval.json"),
+        sft=sft,
+        sft_findings=diagnose_sft(sft, settings),
         findings=_findings(steps, settings),
         groups={step: _read_groups(folder, step) for step in sorted(set(shown_steps))},
     )
@@ -188,6 +199,8 @@ def _format_score(scores: dict[str, Any] | None) -> str:
         return ""
     low, high = scores["interval"]
     score = f"{scores['avg']:.0%} ({low:.0%} to {high:.0%}) of {scores['problems']}"
+    if "score" in scores:
+        score = f"mean score {mean_score(scores)}; right: {score}"
     return score + cut_off_note(scores)
 
 

@@ -12,10 +12,11 @@ from nanotir.errors import FORESEEN, checking_input
 from nanotir.policy import Policy
 from nanotir.process_group import joined
 from nanotir.ranks import RANKS, stoppable
-from nanotir.recipes import Config, resolve_again
+from nanotir.recipes import Config, lr_rule, resolve_again
 from nanotir.rl.grading import RewardOutage
 from nanotir.run import held_out, saved_model
 from nanotir.run.folder import RunFolder
+from nanotir.run.plan import weight_rms
 
 
 @contextmanager
@@ -41,6 +42,7 @@ class BaseRun:
     def __init__(self, cfg: Config, argv: Sequence[str], folder: RunFolder) -> None:
         self.folder = folder
         self._argv = argv
+        self._asked = cfg  # the settings before any file was read
         self._resumed = migration.run_settings(folder.saved)
         self.cfg = resolve_again(cfg, resumed=self._resumed)
 
@@ -49,6 +51,19 @@ class BaseRun:
         place = Path(self._model_of(stage))
         saved_model.save_model(self.policy, place, self.chat, self.cfg, self.folder.trained_on)
         self.policy.reset_optimizer()  # the stage is over, and the evaluation can use that memory
+
+    def _fit_learning_rates(self, problems: Sequence[Problem] = ()) -> dict[str, float]:
+        """Make the learning rates follow the model. If its weights are not here, return the rule.
+
+        This comes after every check of the data, since it may download the weights.
+        """
+        rule = {} if self._resumed else lr_rule(self._asked)  # a resumed run keeps its own
+        rms = weight_rms(self.cfg) if rule else None
+        if rms is None:
+            return rule
+        print(f"The learning rates follow the RMS of the model's weights, which is {rms:.3g}.")
+        self.cfg = resolve_again(self._asked, problems, weight_rms=rms)
+        return {}
 
     def _model_of(self, stage: str) -> str:
         """Return where the weights of "base", "sft" or "rl" are, or will be."""

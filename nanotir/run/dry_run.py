@@ -35,15 +35,17 @@ def dry_run(
     gpu_would_use_vllm = cfg.sampler == "auto" and why_not_vllm(cfg.model) is None
 
     prompts = []
-    for problem in _sample(problems):
+    for problem in _sample(problems or held_out):
         prompts.append(chat.prompt(cfg.phrase(problem.question, problem.domain), problem.system))
+    if not prompts:  # the run has only SFT
+        prompts = [one["tokens"][: one["mask"].index(1)] for one in _sample(examples)]
     print(f"\nOne prompt:\n\n{chat.decode(prompts[0])}\n")
     _check_gold("RL", problems)
     _check_gold("held-out", held_out)
     _check_imports([chat.decode(example["tokens"]) for example in examples])
 
     example_lengths = [len(example["tokens"]) for example in examples]
-    episodes = cfg.steps * cfg.problems_per_step * cfg.group_size
+    episodes = cfg.steps * cfg.problems_per_step * cfg.group_size if problems else 0
     tokens = episodes * cfg.max_response_tokens
     print(f"\nRL trains on {episodes:,} episodes, of at most {tokens:,} tokens in all.")
 

@@ -3,6 +3,7 @@
     config.json     every setting, package versions, the format version, what the sandbox guarded
     starts.jsonl    the code of each start: its commit, uncommitted diff, and a hash of each file
     metrics.jsonl   a line for each RL step
+    sft.json        the loss of each SFT update, and that of the held-out trajectories
     eval.json       held-out scores of each stage
     evals.jsonl     held-out scores along the way
     held_out.jsonl  the problems that --hold-out has kept out of training

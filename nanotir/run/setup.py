@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nanotir.console import printable, results_table, settings_summary
+from nanotir.console import printable, results_table
 from nanotir.curation.sweep import filter_problems
 from nanotir.data import Problem
 from nanotir.errors import checking_input
@@ -27,6 +27,7 @@ from nanotir.run.base import BaseRun, open_folder
 from nanotir.run.checkpoint import read_progress
 from nanotir.run.dry_run import dry_run
 from nanotir.run.folder import RunFolder, all_rows
+from nanotir.run.plan import check_room_to_think, describe_episodes, describe_rl, describe_sft
 from nanotir.run.progress import evaluate_policy
 from nanotir.sandbox import Sandbox
 
@@ -46,30 +47,47 @@ class Run(BaseRun):
     def __init__(self, cfg: Config, argv: Sequence[str], folder: RunFolder) -> None:
         """Read and check all the data. No weights are loaded yet, and nothing is written."""
         super().__init__(cfg, argv, folder)
+        _check_has_data(self.cfg)
         with Sandbox():  # it refuses a system on which the model's code would not be confined
             pass
         problems = all_rows(folder.load("problems", self.cfg))
         eval_sets = folder.load("eval_problems", self.cfg)
         eval_problems = all_rows(eval_sets)
         self.trajectories = all_rows(folder.load("trajectories", self.cfg))
-        self.cfg = cfg = resolve_again(cfg, problems + eval_problems, self._resumed)
+        self._all_problems = problems + eval_problems
+        self.cfg = cfg = resolve_again(cfg, self._all_problems, self._resumed)
         folder.check(cfg)
         self._has_begun_rl = _check_progress(folder, cfg)
-        print(settings_summary(cfg))
 
         check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens)
         self.chat = load_chat(cfg)
+        if not folder.saved:
+            check_room_to_think(self.chat, cfg)
         saved_model.warn_of_other_format(cfg)
         folder.trained_on = saved_model.trained_questions(cfg.model)
-        self._problems, self._held_out_part = held_out.split_problems(
-            problems, eval_problems, self.chat, cfg, folder
-        )
+        self._problems: list[Problem] = []
+        self._held_out_part: list[Problem] = []
+        if cfg.problems:
+            self._problems, self._held_out_part = held_out.split_problems(
+                problems, eval_problems, self.chat, cfg, folder
+            )
         self.eval_sets = held_out.unseen_sets(eval_sets, cfg.model, folder.trained_on)
         if self._held_out_part:
             self.eval_sets[f"the held-out part of {cfg.problems}"] = self._held_out_part
         self._hold_out_of_sft(eval_problems + self._held_out_part)
 
-    def show_plan(self, examples: list[Row]) -> None:
+    def plan(self, examples: list[Row]) -> Config:
+        """Settle the learning rates, print what each stage will do, and return the settings."""
+        with checking_input():
+            unknown_rates = self._fit_learning_rates(self._all_problems)
+        cfg = self.cfg
+        print(f"\nRecipe: {cfg.recipe}" + (f", at --size {cfg.size}" if cfg.size else ""))
+        print(describe_sft(examples, cfg, unknown_rates))
+        print(describe_rl(self._problems, cfg, unknown_rates))
+        print(describe_episodes(self.eval_sets, cfg) + "\n")
+        return cfg
+
+    def show_dry_run(self, examples: list[Row]) -> None:
         """For --dry-run: show a prompt, the cost and the memory plan."""
         with checking_input():
             dry_run(self.cfg, self.chat, self._problems, all_rows(self.eval_sets), examples)
@@ -158,11 +176,26 @@ class Run(BaseRun):
 
     def _show_results(self) -> None:
         """Print the scores and a solved episode, and write the report."""
+        last_stage = "rl" if self.cfg.problems else "sft"
         if self.eval_sets:
             print(f"\nScores on {', '.join(self.eval_sets)}:\n{results_table(self.scores)}")
-            _show_solved(read_json_lines(self.folder.path / "episodes" / "eval-rl.jsonl"))
-        print(f"\nThe trained model is in {self.folder.path / 'model'}")
+            _show_solved(read_json_lines(self.folder.path / f"episodes/eval-{last_stage}.jsonl"))
+        print(f"\nThe trained model is in {self._model_of(last_stage)}")
         print(f"Curves and episodes: {write_report([self.folder.path])}")
+
+
+def _check_has_data(cfg: Config) -> None:
+    """Refuse a run that has no data for any stage, or an environment that has no rows."""
+    if cfg.environment and not cfg.problems:
+        raise ValueError(
+            "--environment needs --problems: a file with a row for each task, which `reset` gets. "
+            'If `reset` makes up its own task, write rows such as {"seed": 1} and {"seed": 2}.'
+        )
+    if not (cfg.trajectories or cfg.problems):
+        raise ValueError(
+            "there is nothing to train on. Pass --problems or --trajectories, or --recipe demo for "
+            "the demo's data. To score a model without training it, use evaluate.py."
+        )
 
 
 def _check_progress(folder: RunFolder, cfg: Config) -> bool:

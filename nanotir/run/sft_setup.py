@@ -8,6 +8,7 @@ from nanotir.data import load_problems
 from nanotir.errors import InputError, checking_input
 from nanotir.hardware import check_gpu
 from nanotir.model_checks import check_model
+from nanotir.packing import Row
 from nanotir.recipes import Config
 from nanotir.rl.agent import load_toolbox
 from nanotir.rl.models import check_can_stop, load_policy
@@ -15,6 +16,7 @@ from nanotir.run import held_out, saved_model
 from nanotir.run.base import BaseRun, open_folder
 from nanotir.run.checkpoint import read_progress
 from nanotir.run.folder import RunFolder, all_rows
+from nanotir.run.plan import describe_sft
 
 
 class SftRun(BaseRun):
@@ -31,13 +33,20 @@ class SftRun(BaseRun):
         check_model(cfg.model)
         self.chat = Chat(cfg.model, tools=load_toolbox(cfg).schemas, **cfg.prompting())
         folder.trained_on = saved_model.trained_questions(cfg.model)
-        if cfg.hold_out:  # as train.py would, so that it can go on from this model
+        if cfg.hold_out and cfg.problems:  # as train.py would, so that it can go on from this model
             problems = load_problems(
                 cfg.problems, cfg.columns, skip_bad_rows=True, for_environment=bool(cfg.environment)
             )
             _, part = held_out.split_problems(problems, eval_problems, self.chat, cfg, folder)
             eval_problems += part
         self._hold_out_of_sft(eval_problems)
+
+    def plan(self, examples: list[Row]) -> Config:
+        """Settle the learning rate, print what SFT will do, and return the final settings."""
+        with checking_input():
+            unknown_rates = self._fit_learning_rates()
+        print(describe_sft(examples, self.cfg, unknown_rates))
+        return self.cfg
 
     def has_work(self) -> bool:
         """Say whether there is anything to train. If not, print why."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanotir.settings.checks import checked_value
 from nanotir.settings.fields import Settings, defaults, tagged, values
-from nanotir.settings.implied import better_defaults, needed_by_files
+from nanotir.settings.implied import better_defaults, lr_per_rms, needed_by_files
 from nanotir.settings.sizes import SAMPLES, size_settings
 
 if TYPE_CHECKING:
@@ -21,9 +21,10 @@ def resolve(
     of_model: Settings | None = None,  # what a saved model records, or what a teacher needs
     problems: Sequence[Any] = (),  # the user's problems, once they have been read
     resumed: Settings | None = None,  # the stored settings of the run that is being resumed
+    weight_rms: float | None = None,  # the size of the model's weights, once that is known
 ) -> "Config":
     """Return the `Config` of a run. Each step below overrides the steps before it."""
-    settings = _merge(recipe, given, of_model or {}, problems, resumed or {})
+    settings = _merge(recipe, given, of_model or {}, problems, resumed or {}, weight_rms)
     return replace(recipe, **settings, given=tuple(sorted(given)))
 
 
@@ -33,13 +34,11 @@ def _merge(
     of_model: Settings,
     problems: Sequence[Any],
     resumed: Settings,
+    weight_rms: float | None = None,
 ) -> Settings:
-    # 1. The recipe.
-    settings = values(recipe)
-
-    # 2. The size.
-    if given.get("size"):
-        settings |= size_settings(recipe, given["size"]) | {"size": given["size"]}
+    # 1. The recipe, and 2. the size.
+    settings = at_size(recipe, given.get("size"))
+    lr_factors = lr_per_rms(settings, given)
 
     # 3. Defaults that suit the flags better, such as larger budgets for a model of your own.
     settings |= better_defaults(settings, given, tagged(recipe, "prompt", "budget", "scoring"))
@@ -47,14 +46,25 @@ def _merge(
     # 4. What a saved model records: the prompt and the budgets that it was trained with.
     settings |= of_model
 
-    # 5. What the user's files need, such as a prompt that asks for a program.
+    # 5. What the user's files need, such as a prompt that asks for a program, or learning rates
+    # that suit the model's weights. Those are rounded to one digit, as in 2e-05.
     settings |= needed_by_files(settings, given, problems)
+    if weight_rms:
+        for name, factor in lr_factors.items():
+            settings[name] = float(f"{factor * weight_rms:.0e}")
 
     # 6. The defaults that a resumed run began with. A later release may have changed them.
     settings |= _defaults_at_start(resumed, settings | given, recipe)
 
     # 7. The flags.
     return settings | given
+
+
+def at_size(recipe: "Config", size: str | None) -> Settings:
+    """Return the settings of a recipe, with those that `size` swaps in."""
+    if not size:
+        return values(recipe)
+    return values(recipe) | size_settings(recipe, size) | {"size": size}
 
 
 def _defaults_at_start(resumed: Settings, today: Settings, recipe: "Config") -> Settings:

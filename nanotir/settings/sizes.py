@@ -123,8 +123,3 @@ def size_settings(recipe: Any, size: str) -> Settings:
     if recipe.overlong_buffer == 0:  # the buffer's length is a budget, but having none is a choice
         settings["overlong_buffer"] = 0
     return settings
-
-
-def is_sample(source: str) -> bool:
-    """Say whether this is one of the files in samples/, as a recipe names it."""
-    return Path(source).parent == SAMPLES
