@@ -38,6 +38,17 @@ def test_each_layout_of_tests_tells_right_from_wrong(load_row, sandbox, row, pro
         assert grade(f"```python\n{code}\n```", "", tests=tests, run=sandbox.run) == is_right
 
 
+def test_a_leetcode_row_keeps_the_built_in_pow(load_row, sandbox):
+    tests = load_row(
+        prompt="from typing import *\nfrom math import *\n",
+        test="def check(candidate):\n    assert candidate(n=10) == 24",
+        entry_point="Solution().tail",
+    ).tests
+    reply = "```python\nclass Solution:\n    def tail(self, n): return pow(2, n, 100)\n```"
+    assert grade(reply, "", tests=tests, run=sandbox.run)
+    assert not grade(reply.replace("100", "10"), "", tests=tests, run=sandbox.run)
+
+
 def test_tests_that_call_a_function_must_name_it(load_row):
     with pytest.raises(ValueError, match="name none"):
         load_row(tests=[CALL])

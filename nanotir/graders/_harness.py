@@ -44,7 +44,7 @@ def _run_tests(prefix: str, program: str) -> None:
     scope = vars(sys.modules.setdefault("solution", ModuleType("solution")))
     sys.setrecursionlimit(_RECURSION_LIMIT)
     with _blaming_the_tests():
-        exec(prefix, scope)
+        _run_prefix(prefix, scope)
 
     read_requests, write_requests = os.pipe()
     read_replies, write_replies = os.pipe()
@@ -54,8 +54,9 @@ def _run_tests(prefix: str, program: str) -> None:
             for descriptor in (0, 1, 2, write_requests, read_replies):
                 os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
             if re.match(r"\s*[ \t]\S", program):  # a body, whose `def` line ends the prefix
-                program = prefix + program
-            exec(program, scope)
+                _run_prefix(prefix + program, scope)
+            else:
+                exec(program, scope)
             _kept[_SCOPE] = scope
             with open(read_requests, "rb") as requests, open(write_replies, "wb") as replies:
                 _answer_requests(requests, replies)
@@ -75,6 +76,18 @@ def _run_tests(prefix: str, program: str) -> None:
     if not (ran_to_the_end and connection.has_called and _CAN_FAIL.search(prefix + test_code)):
         sys.exit(1)
     print("all passed")
+
+
+def _run_prefix(prefix: str, scope: dict[str, Any]) -> None:
+    """Run a prefix, and take back each name with which its `import *` has hidden a built-in.
+
+    LeetCode's prefix has `from math import *`, and math's `pow` refuses pow(a, b, modulus).
+    """
+    code = compile(prefix, "<prefix>", "exec")
+    exec(code, scope)
+    for name in dir(builtins):
+        if name not in code.co_names and not name.startswith("_"):  # the prefix does not name it
+            scope.pop(name, None)
 
 
 @contextlib.contextmanager

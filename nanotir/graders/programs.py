@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"-?\d{1,99}(\.\d{1,99})?(e-?\d\d?)?")  # 12, -0.5 or 1.5e-
 _CALLED_NAME = re.compile(r"(?<![\w.])(\w++)\(")  # `f` in "f(2)", but not in "x.f(2)"
 
 # With "fn_name", LiveCodeBench's judge, and so DemyAgent's, imports these modules and all of their
-# names. Later names win, so `pow` is the built-in one and `Counter` is that of collections.
+# names. Later names win, so `Counter` is that of collections.
 _SUPPLIED_MODULES = (
     "typing string re datetime collections heapq bisect copy math random statistics itertools "
     "functools operator io sys json builtins"
