@@ -80,6 +80,7 @@ def grade(
     on_failure: Callable[[str], Any] = warnings.warn,  # told when the grader itself fails
 ) -> bool:
     """Say whether a reply is right. RL exploits any lenience, so a doubtful one is wrong."""
+    # Both graders skip the drafts inside a <think> that the reply opens.
     # Code: the reply's last program must pass every test.
     if tests is not None:
         if run is None:

@@ -53,6 +53,40 @@ def test_boxes_side_by_side_are_one_answer_and_no_hedge(reply, gold, right):
     assert grade(reply, gold, on_failure=pytest.fail) is right
 
 
+@pytest.mark.parametrize(
+    "reply, answer",
+    [
+        (r"<think>Is it \boxed{6}? No.</think>It is five.", None),
+        (r"<think>Is it \boxed{6}? Let me", None),
+        (r"Well. <think>a</think> b <think>\boxed{6}</think>", None),
+        (r"<think>I will write <answer>\boxed{6}</answer>, but", None),
+        (r"<think>\boxed{6}? No. <answer>five</answer>", None),
+        (r"<think>\boxed{6}? No.</think>\boxed{5}", "5"),
+        (r"\boxed{5}<think>Or \boxed{6}?</think>", "5"),
+        (r"\boxed{6}<think>No.</think>\boxed{5}", "5"),
+        ("```python\nprint('<think>')\n```\nThe tag `<think>` has \\boxed{5} letters.", "5"),
+        # ZeroTIR's prompt has opened the thought.
+        (r"So it is \boxed{5}.", "5"),
+        (r"So it is \boxed{5}.</think> <answer>five</answer>", "5"),
+        (r"<think>So it is five. <answer>\boxed{5}</answer>", "5"),
+    ],
+)
+def test_a_box_in_the_models_own_thought_is_not_its_answer(reply, answer):
+    assert final_answer(reply) == answer
+    assert grade(reply, "5") is (answer == "5")
+    assert not grade(reply, "6")
+
+
+def test_unclosed_thoughts_are_read_in_linear_time():
+    assert final_answer(r"\boxed{7}" + "<think><answer>" * 100_000) == "7"
+
+
+def test_science_still_takes_any_value_that_rounds_to_the_gold_answer():
+    for given, gold in [("1.64", "1.6"), ("38.23", "38.2")]:  # the first is off by over 1%
+        assert grade(rf"\boxed{{{given}}}", gold, domain="science")
+        assert not grade(rf"\boxed{{{given}}}", gold)
+
+
 def test_the_final_answer_holds_boxes_side_by_side():
     assert final_answer(r"\boxed{1} fails. So $\boxed{3}$, $\boxed{8}$.") == "3, 8"
     assert final_answer(r"\boxed{8} \boxed{8}") == "8"
@@ -104,6 +138,7 @@ def test_a_vote_asks_the_helper_once_for_each_answer_and_not_for_each_pair():
 
 
 MARKUP = ["\\boxed{", "\\boxed", "{", "}", "\n", " ", "```python\n", "(1,", "\\text{", "\\", "1"]
+MARKUP += ["`", "`x\n", "</think>", "<think>1</think>"]
 
 
 @pytest.mark.parametrize("markup", MARKUP)
@@ -175,7 +210,9 @@ def test_a_decimal_is_paid_within_the_stated_tolerance_and_never_beyond():
         step = Decimal(10) ** -rng.randint(1, 4)
         gold = rng.choice([-1, 1]) * (10 * rng.randint(10, 9999) + rng.randint(1, 9)) * step
         side = rng.choice([-1, 1])
-        assert is_paid(f"{gold + side * step * rng.randint(1, 49) / 100:f}", f"{gold:f}")
+        next_digit = gold + side * step * rng.randint(1, 4) / 10
+        assert not is_paid(f"{next_digit:f}", f"{gold:f}")
+        assert is_paid(f"{next_digit + side * step * rng.randint(1, 9) / 100:f}", f"{gold:f}")
         assert not is_paid(f"{gold + side * step * rng.randint(51, 999) / 100:f}", f"{gold:f}")
         assert is_paid(f"{gold + side * gold / 101:f}", f"{gold:f}", tolerance=0.01)
         assert not is_paid(f"{gold + side * gold / 99:f}", f"{gold:f}", tolerance=0.01)

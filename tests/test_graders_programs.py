@@ -163,6 +163,37 @@ def test_the_last_whole_python_fence_is_the_answer(sandbox):
     assert [passes_tests(reply, ASSERTS, sandbox.run) for reply in replies] == [1, 1, 0, 0, 0]
 
 
+def test_a_program_in_the_models_own_thought_is_not_its_answer(sandbox):
+    right, wrong = (fence(f"def double(x): return {n} * x") for n in (2, 3))
+    replies = {
+        f"<think>\n{right}No.</think>I give up.": False,
+        f"<think>\n{right}But wait": False,
+        f"{wrong}<think>\n{right}</think>": False,
+        f"{right}<think>\n{wrong}</think>": True,
+        f"<think>\n```python\ndef dou</think>{right}": True,
+        f"{right}</think>Done.": True,  # the prompt has opened this thought
+        fence("def double(x): return x * len('<think>'[:2])"): True,
+    }
+    assert {reply: passes_tests(reply, ASSERTS, sandbox.run) for reply in replies} == replies
+
+
+@pytest.mark.parametrize(
+    "prefix, value",
+    [
+        ("from math import *", "pow(x, 1, 99) * isqrt(4)"),
+        ("from operator import *\nfrom math import*  # for pow", "pow(x, 1, 99) * 2"),
+        ("from math import *", "2 * x + pow(3, 40) - 3**40"),  # math's would return a float
+        ("from os import *", "2 * x + len(open(devnull).read())"),
+        ("from math import fsum as sum", "2 * x * isinstance(sum([1]), float)"),
+        ("from math import *\ndef pow(x): return 2 * x", "pow(x)"),
+    ],
+)
+def test_a_prefix_hides_only_the_built_ins_that_it_names(passes, prefix, value):
+    assert passes(f"def double(x): return {value}", CHECK | {"import_prefix": prefix})
+    with_def_line = CHECK | {"import_prefix": f"{prefix}\ndef double(x):\n    'Twice x.'\n"}
+    assert passes(f"    return {value}", with_def_line)
+
+
 UNITTEST = """import unittest
 class Doubling(unittest.TestCase):
     def setUp(self): self.five = 5

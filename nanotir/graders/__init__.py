@@ -15,6 +15,7 @@ r"""The graders behind reward.py. Nothing here imports the rest of the project.
     programs.py        does the last program pass the tests?
         _fences.py     finds that program among the fences of a reply
         _harness.py    runs in the sandbox, and keeps the program away from its tests
+    _thoughts.py       takes the drafts inside <think> out of a reply, for both graders
 
 RL finds every way to be rewarded for a wrong answer, so where in doubt, the verdict is "wrong".
 """

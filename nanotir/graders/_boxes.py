@@ -1,13 +1,15 @@
 r"""_boxes.py: find the \boxed{} answer at the end of a reply.
 
 The last box counts, together with any that stand right before it. So "\boxed{4} and \boxed{9}" is
-the list 4, 9: right if both are roots, and wrong if the answer is 9 alone.
+the list 4, 9: right if both are roots, and wrong if the answer is 9 alone. A box inside the
+model's <think> does not count.
 """
 
 import re
 from dataclasses import dataclass
 
 from ._latex import NAME, closing_brace
+from ._thoughts import without_thoughts
 
 _MAX_GAP = 80  # characters between two boxes of one answer
 _LAYOUT = re.compile(r"\$|\*\*|\\[()\[\],;: \\]|\\q?quad|\\text\{(?= ?(and|or))|(?<=[dr ])\}|\s")
@@ -28,7 +30,7 @@ def final_boxes(response: str) -> list[Box]:
     """Return the boxes of the final answer, or none if the last one is empty or unfinished."""
     boxes: list[Box] = []
     text_before = ""
-    for number, piece in enumerate(re.split(r"\\boxed\s*\{", response)):
+    for number, piece in enumerate(re.split(r"\\boxed\s*\{", without_thoughts(response))):
         end = closing_brace(piece) if number > 0 else None
         if end is None or not piece[:end].strip():
             boxes = []

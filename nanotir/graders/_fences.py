@@ -1,13 +1,16 @@
 """_fences.py: which of a reply's fences holds its program?
 
 The last one, unless that only shows how to use the program, or what it prints. The choice is made
-from the text alone: to try several fences against the tests would reward hedging.
+from the text alone: to try several fences against the tests would reward hedging. A fence inside
+the model's <think> does not count.
 
 Every step takes time in proportion to the reply's length, since a model may repeat itself for long.
 """
 
 import re
 from dataclasses import dataclass, field
+
+from ._thoughts import without_thoughts
 
 _PYTHON_LABELS = ("python", "python3", "py", "py3")
 
@@ -50,7 +53,7 @@ def last_program(reply: str, tested_names: set[str], reads_stdin: bool) -> str |
     """
     program = None
     known_names = tested_names  # these, and the functions that `program` defines
-    for fence in _fences(reply):
+    for fence in _fences(without_thoughts(reply)):
         if fence.label not in (*_PYTHON_LABELS, ""):
             continue
         code = _COMMENT.sub("", fence.code())

@@ -79,11 +79,18 @@ def rounded_digits(gold: str) -> int:
     return len(digits)
 
 
-def rounds_to(value: Fraction, gold: str) -> bool:
-    """Say whether a value rounds to a decimal: 45.6 takes all from 45.55 to just under 45.65."""
+def rounds_to(value: Fraction, gold: str, *, is_measured: bool) -> bool:
+    """Say whether a gold decimal may be this value, rounded: 45.6 may be 45.585 or 45.6333.
+
+    A value with just one more digit, such as 45.63, is not plainly unrounded. It is as likely a
+    wrong answer for $45.60, so it passes only for a measured quantity.
+    """
     number = read_decimal(gold)
     step = last_place(gold)
     if number is None or step is None or value * number < 0:
+        return False
+    next_digits = round((value - number) / step * 10, 4)  # 3 for 45.63, and for 45.629999999
+    if next_digits != 0 and next_digits.denominator == 1 and not is_measured:
         return False
     return abs(number) - step / 2 <= abs(value) < abs(number) + step / 2
 

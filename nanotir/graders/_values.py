@@ -154,7 +154,7 @@ def _same_bare_value(given: str, gold: str, tolerance: float) -> bool:
         return _same_in_base(given, gold)
     if has_prose(given) or has_prose(gold) or _is_row_of_numbers(given):
         return False
-    if _rounds_to_gold(given, gold):
+    if _rounds_to_gold(given, gold, tolerance):
         return True
 
     given_number = _read_number(given)
@@ -183,14 +183,14 @@ def _is_row_of_numbers(given: str) -> bool:
     return not is_decimal(given) and bool(re.fullmatch(r"-?[\d.]+( [\d.]+)+", given))
 
 
-def _rounds_to_gold(given: str, gold: str) -> bool:
+def _rounds_to_gold(given: str, gold: str, tolerance: float) -> bool:
     """Accept 45.585 for 45.6. A fraction or a root must match three digits: 5/11 is not 0.45."""
     is_in_digits = "." in given or read_decimal(given) is not None
     digits_needed = 2 if is_in_digits else 3
     if rounded_digits(gold) < digits_needed:
         return False
     value = _real_value(given)
-    return value is not None and rounds_to(value, gold)
+    return value is not None and rounds_to(value, gold, is_measured=tolerance > 0)
 
 
 def _same_expression(given: str, gold: str, tolerance: float) -> bool:
