@@ -26,7 +26,8 @@ from nanotir.rl.evaluation import evaluate
 from nanotir.rollout import rollout
 from nanotir.run.folder import RunFolder, all_rows
 from nanotir.run.held_out import unseen_sets
-from nanotir.run.saved_model import config_for_model, trained_questions
+from nanotir.run.plan import check_room_to_think
+from nanotir.run.saved_model import config_for_model, episode_settings, trained_questions
 
 
 def _main() -> None:
@@ -104,7 +105,10 @@ def _run(cfg: Config) -> None:
             sets = unseen or trained_on
             cfg = resolve_again(cfg, all_rows(sets))
             folder.check(cfg)
-            agent = load_agent(cfg, load_chat(cfg), all_rows(sets))
+            chat = load_chat(cfg)
+            if not episode_settings(cfg.model):  # or the budget is the one that it was trained with
+                check_room_to_think(chat, cfg)
+            agent = load_agent(cfg, chat, all_rows(sets))
             folder.start(cfg, agent.sandbox.protections())
         with agent.sandbox:
             scores, records = evaluate(agent, sets, cfg, "evaluate")

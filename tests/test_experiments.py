@@ -90,6 +90,12 @@ def test_real_and_stitched_sft_differ_only_in_how_they_solve(demyagent, tmp_path
     assert demyagent("sft") == table and times_of_weights(tmp_path) == before
 
 
+def test_the_sft_experiment_refuses_trajectories_that_it_would_ignore(experiment, capsys):
+    with pytest.raises(SystemExit):
+        experiment("demyagent.py", "sft", "--trajectories", "mine.jsonl")
+    assert "Leave out --trajectories" in capsys.readouterr().err
+
+
 def test_the_four_clips_differ_in_nothing_else(demyagent, tmp_path):
     table = demyagent("clip")
     assert list(table) == ["0.2", "0.28", "0.315", "0.35"]

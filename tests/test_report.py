@@ -40,7 +40,7 @@ def folder(tiny_model, tmp_path_factory):
     flags = ["--model", root / "model", "--trajectories", "None", "--sampler", "transformers"]
     flags += ["--problems", write_jsonl(root / "p.jsonl", [{"question": QUESTION, "answer": 1}])]
     flags += ["--system-prompt", "", "--steps", 3, "--problems-per-step", 2, "--eval-limit", 2]
-    flags += ["--dtype", "float32", "--deterministic", "--no-hold-out"]
+    flags += ["--dtype", "float32", "--deterministic", "--eval-problems", *Config.eval_problems]
     flags += ["--eval-every", 2, "--out", root / "<b>run"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["train.py", *map(str, flags)])
@@ -216,3 +216,16 @@ def test_a_new_number_is_plotted_and_code_that_differs_is_shown(folder, tmp_path
     page = html.unescape(page)
     assert "differs from the first variant's, in grpo_tcr.py<" in page and f"+{HOSTILE}" in page
     assert "changed after step 2, in grpo_tcr.py<" in page
+
+
+def test_a_mean_score_and_what_sft_did_are_shown(folder, tmp_path):
+    run = copy_of(folder, tmp_path / "run")
+    scores = json.loads((run / "eval.json").read_text())
+    scores["rl"] |= {"score": 0.625, "score_interval": [0.5, 0.75]}
+    (run / "eval.json").write_text(json.dumps(scores))
+    held_out = {"trajectories": 4, "before": 0.5, "after": 1.25}
+    (run / "sft.json").write_text(json.dumps({"losses": [1, 0.5], "held_out": held_out}))
+    page = write_report([run]).read_text()
+    assert "mean score 0.625 (0.5 to 0.75)" in page
+    assert "SFT did harm" in page and "rose from 0.50 to 1.25" in page and "--sft-lr" in page
+    assert "mean score 0.625<" in write_report([folder, run], tmp_path / "both.html").read_text()

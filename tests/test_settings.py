@@ -283,3 +283,68 @@ def test_flags_override_size_and_recipe():
 def test_a_run_from_before_a_setting_existed_has_its_default():
     assert changed_settings({}, Config(), ignore=()) == []
     assert changed_settings({}, Config(filter_k=4), ignore=()) == ["--filter-k was None, not 4"]
+
+
+DEMO = Config()
+
+
+@pytest.mark.parametrize(
+    "line, trajectories, problems, eval_problems",
+    [
+        ("--model M", DEMO.trajectories, DEMO.problems, DEMO.eval_problems),
+        ("--problems P", DEMO.trajectories, "P", None),
+        ("--model M --problems P", None, "P", None),
+        ("--model M --problems P --eval-problems E", None, "P", ("E",)),
+        ("--model M --eval-problems E", None, None, ("E",)),
+        ("--trajectories T", "T", None, None),
+        ("--model M --problems P --recipe demo", DEMO.trajectories, "P", None),
+        ("--trajectories T --size demo", "T", DEMO.problems, DEMO.eval_problems),
+        ("--size gpu --problems P", DEMO.trajectories, "P", None),
+        ("--recipe grpo-tcr --size gpu --problems P", DEMO.trajectories, "P", None),
+        ("--environment e.py:E", None, None, None),
+        ("--environment e.py:E --recipe smoke", None, None, None),
+        ("--environment e.py:E --recipe grpo-tcr --problems P", None, "P", None),
+    ],
+)
+def test_the_demos_data_joins_the_users_only_if_asked(line, trajectories, problems, eval_problems):
+    cfg = parse_config(line.split())
+    assert (cfg.trajectories, cfg.problems) == (trajectories, problems)
+    assert cfg.eval_problems == eval_problems
+    assert cfg.hold_out == (problems == "P" and eval_problems is None)
+    assert resolve_again(cfg) == cfg
+
+
+def test_a_papers_recipe_keeps_its_test_sets_for_the_users_problems():
+    cfg = get_recipe("grpo-tcr", problems="P")
+    assert cfg.eval_problems == RECIPES["grpo-tcr"].eval_problems and not cfg.hold_out
+
+
+def test_the_demo_can_be_tuned_on_its_dev_set(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    cfg = get_recipe(eval_problems="samples/dev.jsonl")
+    assert cfg == replace(DEMO, eval_problems=("samples/dev.jsonl",))
+
+
+@pytest.mark.parametrize(
+    "line, rms, sft_lr, lr",
+    [
+        ("--model M", 0.187, 1e-4, 2e-5),  # as in SmolLM2-135M
+        ("--model M", 0.02, 1e-5, 2e-6),  # as in Granite
+        ("--model M --lora-rank 16", 0.02, 2e-4, 4e-5),
+        ("--model M --size gpu", 0.187, 2e-3, 4e-4),
+        ("--model M --recipe grpo-tcr --size demo", 0.02, 1e-5, 2e-6),
+        ("--model M --sft-lr 1e-4", 0.02, 1e-4, 2e-6),
+        ("--model M --recipe grpo-tcr", 0.187, 5e-5, 1e-6),
+        ("--size gpu", 0.187, 2e-4, 3e-5),
+        ("", 0.02, 1e-4, 2e-5),
+    ],
+)
+def test_learning_rates_follow_a_model_that_they_were_not_tuned_for(line, rms, sft_lr, lr):
+    cfg = resolve_again(parse_config(line.split()), weight_rms=rms)
+    assert (cfg.sft_lr, cfg.lr) == (sft_lr, lr)
+
+
+def test_the_users_tools_may_return_more_than_a_program_prints():
+    assert get_recipe(tools="t.py:f").max_tool_output == 4096
+    assert get_recipe(environment="e.py:E").max_tool_output == 4096
+    assert get_recipe(tools="t.py:f", max_tool_output=99).max_tool_output == 99

@@ -3,12 +3,14 @@
 import json
 
 import pytest
-from helpers import trajectory, write_jsonl
+from helpers import plain_logprobs, trajectory, write_jsonl
+from transformers import AutoModelForCausalLM
 
 from nanotir.chat import Chat
 from nanotir.data import Trajectory, load_trajectories
 from nanotir.readers.overlap import question_key
 from nanotir.recipes import Config, get_recipe
+from nanotir.run.sft_progress import split_examples
 from nanotir.sft import make_examples, sft
 
 
@@ -81,3 +83,42 @@ def test_sft_warms_up_and_then_decays(policy, tmp_path, monkeypatch):
     cfg = Config(sft_epochs=20, sft_max_steps=None, sft_lr=4.0, save_every=99)
     sft(policy, [{"tokens": [1, 2], "mask": [0, 1]}], cfg, tmp_path)
     assert [rates[step] for step in (0, 1, 2, 11)] == pytest.approx([2, 4, 4, 2])
+
+
+def test_a_question_is_held_out_with_all_its_trajectories_or_not_at_all(tiny_model):
+    cfg = get_recipe(model=tiny_model, trajectories="mine")
+    rows = [trajectory(f"Q{n}?", box, box) for n in range(30) for box in ("1", "2")]
+    examples = make_examples(rows, Chat(tiny_model, **cfg.prompting()), set(), cfg)
+    trained, held_out = split_examples(examples, cfg)
+    assert (len(trained), len(held_out)) == (54, 6)
+    places = [examples.index(example) for example in held_out]
+    assert len({place // 2 for place in places}) == 3
+    assert split_examples(examples[:38], cfg)[1] == []  # too few questions
+    assert split_examples(examples, get_recipe())[1] == []  # the demo trains on all of its own
+
+
+@pytest.mark.parametrize("lr, helps", [(1e-2, True), (10, False)])
+def test_sft_shows_whether_it_helped(run, tiny_model, tmp_path, capsys, lr, helps):
+    rows = [trajectory(f"Q{n}?") for n in range(20)]
+    file = write_jsonl(tmp_path / "mine.jsonl", map(vars, rows))
+    flags = ["--sft-lr", lr, "--dtype", "float32", "--out", "out"]
+    run("sft.py", "--model", tiny_model, "--trajectories", file, *flags)
+    printed = capsys.readouterr().out
+    result = json.loads((tmp_path / "out/sft.json").read_text())
+    assert len(result["losses"]) == 3 and "18 of the 18" in printed
+
+    cfg = get_recipe(model=tiny_model, trajectories="mine")
+    examples = make_examples(rows, Chat(tiny_model, **cfg.prompting()), set(), cfg)
+    _, held_out = split_examples(examples, cfg)
+    for when, folder in (("before", tiny_model), ("after", tmp_path / "out/sft")):
+        model = AutoModelForCausalLM.from_pretrained(folder).eval()
+        losses = []
+        for example in held_out:
+            logprobs = plain_logprobs(model, example["tokens"]).tolist()[
+                -len(example["mask"]) + 1 :
+            ]
+            pairs = zip(logprobs, example["mask"][1:], strict=True)
+            losses += [-logprob for logprob, by_model in pairs if by_model]
+        assert result["held_out"][when] == pytest.approx(sum(losses) / len(losses), rel=1e-3)
+    assert (result["held_out"]["after"] < result["held_out"]["before"]) == helps
+    assert ("SFT did harm" in printed and "--sft-lr 1," in printed) != helps

@@ -21,7 +21,7 @@ def accuracy_by_problem(files: Iterable[Path]) -> Scores:
     verdicts = defaultdict(list)
     for file in files:
         for one in read_json_lines(file):
-            state = one.get("row") if one["domain"] == "environment" else None
+            state = one.get("row") if one.get("domain") == "environment" else None
             verdicts[one["question"], f"{one['answer']} {state}"].append(one["correct"])
     return {problem: fmean(correct) for problem, correct in verdicts.items()}
 

@@ -47,13 +47,13 @@ class Run(BaseRun):
     def __init__(self, cfg: Config, argv: Sequence[str], folder: RunFolder) -> None:
         """Read and check all the data. No weights are loaded yet, and nothing is written."""
         super().__init__(cfg, argv, folder)
-        _check_has_data(self.cfg)
         with Sandbox():  # it refuses a system on which the model's code would not be confined
             pass
         problems = all_rows(folder.load("problems", self.cfg))
         eval_sets = folder.load("eval_problems", self.cfg)
         eval_problems = all_rows(eval_sets)
         self.trajectories = all_rows(folder.load("trajectories", self.cfg))
+        _check_has_data(self.cfg)
         self._all_problems = problems + eval_problems
         self.cfg = cfg = resolve_again(cfg, self._all_problems, self._resumed)
         folder.check(cfg)

@@ -24,8 +24,8 @@ _ASKS_FOR_PROGRAM = "For a programming task, end with the whole program in a pyt
 
 # Adam moves each weight by about the learning rate, whatever the size of the weight. So a learning
 # rate that suits one model can ruin another, whose weights are a tenth as large. These are the
-# learning rates for each unit of the weights' root mean square (RMS).
-_LR_PER_RMS = {"sft_lr": 5e-4, "lr": 1e-4, "critic_lr": 2.5e-4}
+# rates that were tuned for SmolLM2-135M, divided by its weights' root mean square (RMS) of 0.19.
+_LR_PER_RMS = {"sft_lr": 5.3e-4, "lr": 1.1e-4, "critic_lr": 2.6e-4}
 _LORA_LR_FACTOR = 20  # a new adapter needs about this many times the rate of full fine-tuning
 
 

@@ -1,0 +1,75 @@
+"""run/plan.py: what a run says that it will do, and whether it then does that."""
+
+import json
+import shutil
+
+import pytest
+from helpers import save_tiny_model, trajectory, write_jsonl
+from trl.chat_template_utils import qwen3_chat_template
+
+from nanotir.recipes import get_recipe
+from nanotir.run.plan import weight_rms
+
+SHORT = "--max-response-tokens 4 --overlong-buffer 0 --steps 1 --out out".split()
+
+
+@pytest.fixture
+def problems(tmp_path):
+    rows = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(32)]
+    return write_jsonl(tmp_path / "problems.jsonl", rows)
+
+
+@pytest.fixture
+def trajectories(tmp_path):
+    return write_jsonl(tmp_path / "sft.jsonl", [vars(trajectory(f"Q{n}?")) for n in range(4)])
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_the_rms_is_that_of_the_layers_matrices(tmp_path, kind):
+    model = save_tiny_model(tmp_path, kind, initializer_range=0.03)  # while its norms are all 1
+    assert weight_rms(get_recipe(model=model)) == pytest.approx(0.03, rel=0.15)
+
+
+def test_rl_alone_gets_the_models_rate_and_keeps_it(run, problems, tmp_path, capsys):
+    model = save_tiny_model(tmp_path / "small", initializer_range=0.018)
+    run("train.py", "--model", model, "--problems", problems, *SHORT)
+    printed = capsys.readouterr().out
+    assert "SFT is skipped" in printed and not (tmp_path / "out/sft").exists()
+    assert "RL sees 4 of the 32 (12.5%) problems" in printed and "pass --steps 8." in printed
+    assert "--lr 2e-06" in printed
+
+    save_tiny_model(tmp_path / "small", initializer_range=0.5)  # a resume does not measure again
+    run("train.py", "--model", model, "--problems", problems, *SHORT, "--steps", 2)
+    assert json.loads((tmp_path / "out/config.json").read_text())["lr"] == 2e-6
+
+
+def test_trajectories_alone_give_sft_alone(run, tiny_model, trajectories, tmp_path, capsys):
+    for extra in (["--dry-run"], [], []):  # the last is a resume
+        run("train.py", "--model", tiny_model, "--trajectories", trajectories, *SHORT, *extra)
+        printed = capsys.readouterr().out
+        assert "SFT sees 4 of the 4 (100%)" in printed
+        assert "RL is skipped" in printed and "Evaluation is skipped" in printed
+    written = {path.name for path in (tmp_path / "out").iterdir()}
+    assert {"sft", "sft.json", "report.html"} <= written
+    assert not written & {"model", "metrics.jsonl", "eval.json"}
+
+
+def test_a_dry_run_without_the_weights_prints_the_rule(run, tiny_model, problems, tmp_path, capsys):
+    shutil.copytree(tiny_model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    run("train.py", "--model", "bare", "--problems", problems, "--dry-run")
+    assert "--lr (0.00011 times the RMS of the model's weights)" in capsys.readouterr().out
+
+
+def test_a_run_with_no_data_for_any_stage_is_refused(run, tiny_model, problems):
+    with pytest.raises(SystemExit, match="nothing to train on.*evaluate.py"):
+        run("train.py", "--model", tiny_model, "--eval-problems", problems)
+    with pytest.raises(SystemExit, match="--environment needs --problems"):
+        run("train.py", "--model", tiny_model, "--environment", "game.py:Game")
+
+
+def test_a_thinking_model_needs_a_budget_from_the_user(run, problems, tmp_path):
+    model = save_tiny_model(tmp_path / "thinker", template=qwen3_chat_template)
+    for script, *flags in (["train.py"], ["train.py", "--dry-run"], ["evaluate.py"]):
+        with pytest.raises(SystemExit, match="thinks before it answers.*--max-response-tokens"):
+            run(script, "--model", model, "--problems", problems, *flags)
+    run("train.py", "--model", model, "--problems", problems, "--dry-run", *SHORT)
