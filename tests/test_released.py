@@ -12,11 +12,13 @@ import signal
 
 import pytest
 import torch
-from helpers import ROOT, Job, read_jsonl, write_jsonl
+from helpers import ROOT, TEMPLATE, Job, read_jsonl, tiny_tokenizer, write_jsonl
 from released.interface import describe, plain
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from nanotir import data, migration
+from nanotir.chat import Chat
 from nanotir.data import load_problems, load_trajectories
 from nanotir.policy import Policy
 from nanotir.recipes import Config, resolve_again
@@ -198,6 +200,24 @@ def test_a_saved_model_gives_its_prompt_and_format(command, tmp_path, model, cal
     assert (cfg.call_format, cfg.system_prompt) == (call_format, prompt)
     episodes = read_jsonl(tmp_path / "scores" / "episodes" / "eval.jsonl")
     assert any(one["correct"] and one["calls"] for one in episodes)
+
+
+@pytest.mark.parametrize("call_format", ["fenced", "hermes"])
+def test_retraining_version_3s_model_saves_its_original_template(command, tmp_path, call_format):
+    model = f"v3_{call_format}_model"
+    assert AutoTokenizer.from_pretrained(tmp_path / model).chat_template != TEMPLATE
+    flags = f"--call-format {call_format} --trajectories trajectories.jsonl --out again"
+    command(f"sft.py --model {model} {flags}")
+    assert AutoTokenizer.from_pretrained(tmp_path / "again/sft").chat_template == TEMPLATE
+    assert "sequence_bias" not in (tmp_path / "again/sft/generation_config.json").read_text()
+
+
+def test_version_3s_wrapping_is_undone_among_named_templates(tmp_path):
+    original = {"default": TEMPLATE, "tool_use": "{# x #}" + TEMPLATE}
+    kept = json.dumps(original).replace("#", "\\u0023")
+    wrapped = f"{{#- nanotir keeps the model's original template here: {kept} -#}}\nOurs."
+    tiny_tokenizer(original | {"default": wrapped}).save_pretrained(tmp_path)
+    assert Chat(str(tmp_path), "fenced", "").tokenizer.chat_template == original
 
 
 def test_float16s_loss_scale_carries_over(command, tmp_path):

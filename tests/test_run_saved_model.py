@@ -1,11 +1,30 @@
 """What is saved is sound, has one writer, and works without nanotir."""
 
 import json
+import re
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import ASKS, ROOT, XML_CALL, chatml, save_tiny_model, trajectory, write_jsonl
+from helpers import (
+    ASKS,
+    END,
+    QUESTION,
+    ROOT,
+    TEMPLATE,
+    XML_CALL,
+    ScriptedSampler,
+    chatml,
+    ids,
+    prints,
+    save_tiny_model,
+    says,
+    trajectory,
+    write_jsonl,
+)
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from nanotir.chat import Chat, call_message, named_call_message
@@ -13,91 +32,200 @@ from nanotir.errors import TrainingError
 from nanotir.files import locked_folder
 from nanotir.policy import Policy
 from nanotir.recipes import Config, get_recipe
+from nanotir.rl.agent import load_chat
+from nanotir.rollout import Agent, rollout
 from nanotir.run.checkpoint import Checkpoint
 from nanotir.run.folder import RunFolder
-from nanotir.run.saved_model import save_model
+from nanotir.run.saved_model import config_for_model, save_model
+from nanotir.sandbox import Sandbox
 from nanotir.tools import load_tools
 from nanotir.train import train
 
-SCHEMAS = load_tools([f"{ROOT}/samples/shop.py:price"]).schemas
+FORMATS = [
+    pytest.param({"call_format": name, "plain_dialogue": plain}, id=name + "-plain" * plain)
+    for name in ("fenced", "hermes")
+    for plain in (False, True)
+]
 
 
-def saved(model, chat, folder):
-    save_model(Policy(model, torch.float32), folder, chat, Config(), set())
-    return str(folder)
+def price(item: str, count: int) -> str:
+    """Look up what some items cost.
+
+    Args:
+        item: The item's name.
+        count: How many.
+    """
+    return f"{item!r} costs {count * 2}"
 
 
-def check_template(model, folder, call_format, **options):
-    tools = SCHEMAS if call_format == "hermes" else ()
-    chat = Chat(model, call_format, "Be {brief}, it's #1.", tools=tools, **options)
-    tokenizer = AutoTokenizer.from_pretrained(saved(model, chat, folder))
-    call = named_call_message("", "price", {"item": "café"}) if tools else call_message("", "1")
-    turns = [{"role": "user", "content": "Q?"}, call, {"role": "tool", "content": "1"}]
-    turns += [call_message("So:", 'print("<2>")'), {"role": "tool", "content": "<2>"}]
-    turns += [{"role": "assistant", "content": "Two."}, {"role": "user", "content": "Sure?"}]
-    for system in ([], [{"role": "system", "content": "Mine."}]):
-        last = [{"role": "assistant", "content": "Yes."}]
-        trained = chat.decode(chat.encode(system + turns + last)[0])
-        for count in (1, 3, 5, 7):
-            text = tokenizer.apply_chat_template(
-                system + turns[:count], tools=tools, add_generation_prompt=True, tokenize=False
-            )
-            assert trained.startswith(text)
-        assert trained.removeprefix(text).startswith("Yes.")
-    assert tokenizer.apply_chat_template(
-        turns[:1], add_generation_prompt=True, return_dict=False
-    ) == chat.prompt("Q?")
-    # nanotir itself still reads the model's own template, and so can take another prompt.
-    prompts = [Chat(one, "fenced", "Other.", **options).prompt("Q?") for one in (model, folder)]
-    assert prompts[0] == prompts[1]
+def saved(model, folder, **settings):
+    """Save `model` as a run with these settings would. Return the folder and the run's `Chat`."""
+    cfg = Config(model=model, **settings)
+    chat = load_chat(cfg)
+    save_model(Policy(model, torch.float32), folder, chat, cfg, set())
+    return str(folder), chat
 
 
-@pytest.mark.parametrize("plain", [False, True])
-@pytest.mark.parametrize("call_format", ["fenced", "hermes"])
-def test_the_chat_template_gives_the_training_text(tiny_model, tmp_path, call_format, plain):
-    check_template(tiny_model, tmp_path / "saved", call_format, plain=plain)
+# What other programs read.
 
 
+@pytest.mark.parametrize("template", [TEMPLATE, None, {"default": chatml(), "tool_use": TEMPLATE}])
+@pytest.mark.parametrize("settings", FORMATS)
+def test_the_chat_template_stays_as_it_was(tmp_path, template, settings):
+    model = save_tiny_model(tmp_path / "start", template=template)
+    folder, chat = saved(model, tmp_path / "saved", **settings)
+    assert AutoTokenizer.from_pretrained(folder).chat_template == template
+    assert load_chat(config_for_model(folder, [])).prompt("Q?") == chat.prompt("Q?")
+
+
+@pytest.mark.parametrize("settings", FORMATS)
+def test_generate_is_told_only_where_a_turn_ends(tiny_model, tmp_path, settings):
+    folder, chat = saved(tiny_model, tmp_path / "saved", **settings)
+    given = json.loads((tmp_path / "saved/generation_config.json").read_text())
+    assert given.keys() == {"eos_token_id", "pad_token_id", "transformers_version"}
+    assert given["eos_token_id"] == list(chat.stop_ids)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_instruct_2507"])
-def test_so_does_a_template_that_knows_calls(public_data, tmp_path, name):
-    template = (public_data / f"templates/{name}.jinja").read_text()
-    model = save_tiny_model(tmp_path / "qwen", template=template)
-    check_template(model, tmp_path / "saved", "hermes")
+@pytest.mark.parametrize("settings", FORMATS)
+def test_trl_takes_the_saved_model_with_tools(tmp_path, name, settings):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer, chat_template_utils
 
-    options = {"tools": load_tools([f"{ROOT}/samples/shop.py:stock"]).schemas, "tokenize": False}
-    tokenizers = map(AutoTokenizer.from_pretrained, (model, tmp_path / "saved"))
-    question = [{"role": "user", "content": "Q?"}]
-    before, after = (one.apply_chat_template(question, **options) for one in tokenizers)
-    assert before == after  # other tools get the model's own template
+    template = getattr(chat_template_utils, f"{name}_chat_template")
+    model = save_tiny_model(tmp_path / "start", template=template)
+    trainer = GRPOTrainer(
+        model=saved(model, tmp_path / "saved", **settings)[0],
+        tools=[price],
+        reward_funcs=lambda completions, **_: [0.0] * len(completions),
+        train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": "Q?"}]}] * 2),
+        args=GRPOConfig(tmp_path / "out", max_steps=1, max_completion_length=8, bf16=False),
+    )
+    trainer.train()
+    assert trainer.state.global_step == 1
 
 
-def test_and_one_that_writes_calls_in_xml(tmp_path):
-    model = save_tiny_model(tmp_path / "xml", template=chatml(ASKS, XML_CALL))
-    check_template(model, tmp_path / "saved", "hermes")
+# The model card's tool loop.
 
 
-def test_plain_generate_stops_at_a_call_and_goes_on_after_its_output(taught, tmp_path):
+def card_script(folder):
+    card = Path(folder, "README.md").read_text()
+    (script,) = re.findall(r"```python\n(.*?)```", card, re.DOTALL)
+    assert ("with no sandbox" in card) == ("subprocess" in script)
+    return script
+
+
+def play_card(folder, chat, turns, monkeypatch):
+    """Run the card's `solve` with a model that writes these turns, and then never ends."""
+    monkeypatch.chdir(folder)
+    names = {"price": price}
+    exec(card_script(folder), names)
+    to_write = [token for turn in turns for token in ids(chat, turn)]
+
+    def force_next_token(module, inputs, logits):
+        logits[0, -1, to_write.pop(0) if to_write else ids(chat, "x")[0]] = 1e9
+
+    names["model"].lm_head.register_forward_hook(force_next_token)
+    return names["solve"]("Q?")
+
+
+def check_card(model, folder, calls, sandbox, monkeypatch, last=None, **settings):
+    """Check that the card's loop and a rollout make the same text of the same turns."""
+    settings = {"system_prompt": "Be {brief}, it's #1.", "max_response_tokens": 1500} | settings
+    folder, chat = saved(model, folder, **settings)
+    cfg = Config(**settings)
+    messages = [QUESTION]
+    for call in calls:
+        messages += [call, prints("")]
+    pieces = chat.pieces(*chat.encode([*messages, says("Two.")]))
+    turns = [text for by_model, text in pieces if by_model]
+    turns[-1] = last or turns[-1]
+    agent = Agent(
+        chat,
+        ScriptedSampler(chat, [turns]),
+        sandbox,
+        cfg.max_response_tokens,
+        cfg.max_calls,
+        budget_notice=cfg.budget_notice,
+        toolbox=load_tools(cfg.tools),
+    )
+    (episode,) = rollout(agent, [cfg.phrase("Q?")], seed=0)
+    assert len(episode.calls) == min(len(calls), cfg.max_calls)
+    assert play_card(folder, chat, turns, monkeypatch) == chat.decode(episode.tokens)
+
+
+CALLS = [call_message("So:", 'print("<é>")\n6 * 7'), call_message("", "print(1)\n1 / 0")]
+
+
+@pytest.mark.parametrize("settings", FORMATS)
+@pytest.mark.parametrize(
+    "template",
+    [TEMPLATE, chatml(), None, chatml(ASKS, XML_CALL), chatml(ASKS, opening="<think>\n")],
+    ids=["declares tools", "knows no tools", "none", "xml", "opens think"],
+)
+def test_the_cards_loop_gives_the_training_text(tmp_path, sandbox, monkeypatch, template, settings):
+    model = save_tiny_model(tmp_path / "start", template=template)
+    check_card(model, tmp_path / "saved", CALLS, sandbox, monkeypatch, **settings)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_instruct_2507", "llama3_1"])
+def test_also_with_a_public_template(public_data, tmp_path, sandbox, monkeypatch, name):
+    template = (public_data / f"templates/{name}.jinja").read_text().replace("<|eot_id|>", END)
+    model = save_tiny_model(tmp_path / "start", template=template)
+    check_card(model, tmp_path / "saved", CALLS, sandbox, monkeypatch, call_format="hermes")
+
+
+@pytest.mark.parametrize("template", [chatml(), chatml(ASKS, XML_CALL)], ids=["json", "xml"])
+def test_also_with_a_named_tool_and_a_draft(tmp_path, sandbox, monkeypatch, template):
+    model = save_tiny_model(tmp_path / "start", template=template)
+    draft = "<think><tool_call>No.</tool_call></think>"
+    calls = [named_call_message(draft, "price", {"item": "12", "count": 3})]
+    settings = {"call_format": "hermes", "tools": (f"{__file__}:price",)}
+    check_card(model, tmp_path / "saved", calls, sandbox, monkeypatch, **settings)
+
+
+@pytest.mark.parametrize(
+    "calls, last, settings",
+    [
+        (CALLS, None, {"max_calls": 1}),
+        (CALLS, "```python\n1\n```\nOne." + END, {"max_calls": 2, "budget_notice": "No more."}),
+        (CALLS, "Two.</answer>", {"plain_dialogue": True, "reply_start": "<think>"}),
+        (CALLS, None, {"question_templates": ("math=Solve {question} now.",)}),
+        ([call_message("", "def f(:")], None, {}),
+        ([], None, {"tool": False}),
+    ],
+    ids=["too many calls", "notice", "ending", "templates", "syntax", "no tool"],
+)
+def test_also_with_other_settings(
+    tiny_model, tmp_path, sandbox, monkeypatch, calls, last, settings
+):
+    check_card(tiny_model, tmp_path / "saved", calls, sandbox, monkeypatch, last, **settings)
+
+
+def test_also_with_a_long_output_and_a_timeout(tiny_model, tmp_path, monkeypatch):
+    calls = [call_message("", "list(range(99))"), call_message("", "while True: pass")]
+    with Sandbox(1, timeout=2, max_output=80) as sandbox:
+        limits = {"tool_timeout": 2, "max_tool_output": 80}
+        check_card(tiny_model, tmp_path / "saved", calls, sandbox, monkeypatch, **limits)
+
+
+def test_the_cards_script_runs_a_trained_model_without_nanotir(taught, tmp_path):
     model, chat, _ = taught
-    folder = saved(model, chat, tmp_path / "saved")
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder)
-    messages = trajectory().messages
-    replies = []
-    for count in (1, 3):
-        inputs = tokenizer.apply_chat_template(
-            messages[:count], add_generation_prompt=True, return_tensors="pt"
-        )
-        tokens = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :]
-        replies.append(tokenizer.decode(tokens[:-1]))
-    assert replies[0].endswith(("```\n", "</tool_call>")) and "output" not in replies[0]
-    assert "\\boxed{4" in replies[1]
+    call_format = "fenced" if chat.dialogue()["calls"] == "fenced" else "hermes"
+    folder, _ = saved(model, tmp_path / "saved", call_format=call_format, system_prompt="")
+    script = card_script(folder).replace("What is 12 * 34?", "Q?")
+    script = "import sys; sys.modules['nanotir'] = None\n" + script
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True)
+    right = [chat.decode(chat.encode(trajectory(box=box).messages)[0]) for box in ("42", "43")]
+    assert printed.removesuffix("\n") in right
 
 
 @pytest.mark.parametrize("scaling", [{}, {"rope_type": "linear", "factor": 2.0}])
 def test_the_config_has_the_names_that_transformers_4_reads(tmp_path, scaling):
     rope = {"rope_type": "default", "rope_theta": 5e5} | scaling
     model = save_tiny_model(tmp_path / "start", rope_parameters=rope)
-    folder = saved(model, Chat(model, "fenced", ""), tmp_path / "saved")
+    folder, _ = saved(model, tmp_path / "saved")
     config = json.loads((tmp_path / "saved/config.json").read_text())
     assert config["rope_theta"] == 5e5 and config.get("rope_scaling", {}).items() >= scaling.items()
     assert AutoConfig.from_pretrained(folder).rope_parameters == rope
@@ -111,6 +239,9 @@ def test_the_model_card(tiny_model, tmp_path):
     card = (tmp_path / "run/model/README.md").read_text()
     assert all(part in card for part in (Config.system_prompt, "`fenced`", "avg@1", "--ask"))
     assert str(tmp_path.parent) not in card and str(ROOT) not in card
+    assert card.count("## Held-out scores") == 1 and card_script(tmp_path / "run/model")
+    # `make demo` installs the requirements into .venv, and no `nanotir` command.
+    assert "    .venv/bin/python evaluate.py --model" in card and "nanotir evaluate" not in card
 
 
 def test_lora_is_refused_if_it_could_not_learn_to_stop(tiny_model, tmp_path):

@@ -1,5 +1,6 @@
 """`Chat`: turns messages into tokens through a model's chat template, and finds calls in text."""
 
+import json
 import re
 from collections.abc import Sequence
 from itertools import groupby, pairwise
@@ -8,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, GenerationConfig
 
-from nanotir.chat import export, fenced, hermes
+from nanotir.chat import fenced, hermes
 from nanotir.chat.messages import (
     PYTHON,
     Call,
@@ -37,6 +38,18 @@ _CODE_MARK = "@@code@@"
 _CONTENT_MARK = "@@content@@"
 _QUESTION = {"role": "user", "content": "?"}
 _TOOL_RESPONSE = f"<tool_response>\n{_CONTENT_MARK}\n</tool_response>"
+
+_KEPT_TEMPLATE = re.compile(r"\{#- nanotir keeps the model's original template here: (.*) -#\}\n")
+
+
+def _original_template(template: Any) -> Any:
+    """Undo the wrapping in which release a7ad0ee saved a template. Any other comes back as it is.
+
+    That release wrote a template of its own, whose first line keeps the original as JSON.
+    """
+    default = template.get("default") if isinstance(template, dict) else template
+    kept = _KEPT_TEMPLATE.match(default or "")
+    return json.loads(kept[1]) if kept else template
 
 
 class Chat:
@@ -75,12 +88,14 @@ class Chat:
         self._reply_start = reply_start
 
         self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
-        self.tokenizer.chat_template = export.original_of(self.tokenizer.chat_template)
+        # The tokenizer is saved with a trained model, so it keeps the model's own template, which
+        # other programs rely on. The plain dialogue is used in its place, and never stored in it.
+        self.tokenizer.chat_template = _original_template(self.tokenizer.chat_template)
+        self._plain_template = None
         if plain or not self.tokenizer.chat_template:
-            bos = self.decode(self.tokenizer.encode(""))
-            self.tokenizer.chat_template = bos + _PLAIN_DIALOGUE
-        # The template is saved with a trained model, so it may be the plain one already.
-        is_plain = _PLAIN_DIALOGUE in self.tokenizer.chat_template
+            self._plain_template = self.decode(self.tokenizer.encode("")) + _PLAIN_DIALOGUE  # BOS
+        # Earlier releases did store it.
+        is_plain = _PLAIN_DIALOGUE in (self._plain_template or self.tokenizer.chat_template)
         self._endings = _PLAIN_ENDINGS if is_plain else ()
 
         # Either the template declares the tools, or we do.
@@ -219,44 +234,23 @@ class Chat:
             pieces.append((by_model, self.decode([token for token, _ in run])))
         return pieces
 
-    def exported_template(self) -> str:
-        """Return a chat template with which other programs get the text that `encode` does."""
-        question = {"role": "user", "content": _CONTENT_MARK}
-        opening = self._render(self._with_declaration([*self._system, question]))
-        system = {"role": "system", "content": _CONTENT_MARK}
-        tools = self._tools if self._native else None
-        own_opening = self._try_template(self._with_declaration([system, question]), tools)
-        reply_start = "<think>\n" if self._user_frame.endswith("<think>\n") else self._reply_start
-        return export.exported(
-            self.tokenizer.chat_template,
-            self.tokenizer.get_chat_template(tools=self._tools),
-            names=tool_names(self._tools),
-            opening=opening.split(_CONTENT_MARK),
-            custom=(own_opening + self._reply_start).split(_CONTENT_MARK),
-            user=self._user_frame.split(_CONTENT_MARK),
-            tool=self._tool_frame.split(_CONTENT_MARK),
-            end_of_turn=self._end_of_turn,
-            reply_start=reply_start,
-            end_of_call=self._end_of_call,
-            fenced=self._fenced,
-            xml=self._xml,
-        )
+    def dialogue(self) -> dict[str, Any]:
+        """Describe an episode's text, for a program that has no `Chat`, such as a model card's.
 
-    def generation_settings(self) -> dict[str, Any]:
-        """Return what `generate` needs, beyond the stop ids, to stop at a call as a turn does."""
-        if not self._fenced:
-            return {}
-        # `stop_strings` would make `generate` demand a tokenizer. So an end token is forced after a
-        # closing fence, except right at the start, where the fence is an output's.
-        call = self._ids(fenced.write_call("", "print(1)"))
-        tails = (call[-length:] for length in range(1, len(call)))
-        closing = next(tail for tail in tails if "```" in self.decode(tail))
-        controls = [*self.stop_ids, *sorted(self.tokenizer.get_added_vocab().values())]
-        end = next((token for token in controls if token > 0), 0)  # transformers 4 refuses 0
+        "prompt" is the text before and after the question, and "output" that around a tool's
+        output. "calls" is how the model writes a call, and "endings" are words that end its reply.
+        """
+        question = {"role": "user", "content": _CONTENT_MARK}
+        prompt = self._render(self._with_declaration([*self._system, question]))
+        calls = "fenced" if self._fenced else None
+        if self._hermes:
+            calls = "xml" if self._xml else "json"
         return {
-            "eos_token_id": sorted({*self.stop_ids, end}),
-            "sequence_bias": [[[*closing, end], 1000.0]],
-            "begin_suppress_tokens": [end],
+            "prompt": prompt.split(_CONTENT_MARK),
+            "output": self._tool_frame.split(_CONTENT_MARK),
+            "calls": calls,
+            "tools": self._tools if calls else [],
+            "endings": self._endings,
         }
 
     # Writing a conversation.
@@ -347,7 +341,12 @@ class Chat:
     ) -> str:
         """Return the template's text for these messages, with the start of the model's turn."""
         return self.tokenizer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=True, tokenize=False, **switches
+            messages,
+            tools=tools,
+            chat_template=self._plain_template,
+            add_generation_prompt=True,
+            tokenize=False,
+            **switches,
         )
 
     def _ids(self, text: str) -> list[int]:

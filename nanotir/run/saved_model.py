@@ -2,7 +2,10 @@
 
 nanotir.json             its prompt, call format, budgets and tools
 trained_questions.json   a hash of each question that it, or the model before it, was trained on
-README.md                a model card
+README.md                a model card, with a tool loop that needs only transformers
+
+Other programs read the chat template and generation_config.json, so nothing of our prompt or call
+format goes into those. The template is the starting model's, and `generate` gets only the stop ids.
 """
 
 import textwrap
@@ -10,10 +13,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
 from transformers.utils import cached_file
 
 from nanotir import migration
-from nanotir.chat import Chat
+from nanotir.chat import PYTHON, Chat
+from nanotir.chat.messages import tool_names
 from nanotir.console import results_table
 from nanotir.files import read_json_object, write_atomically, write_json_object
 from nanotir.policy import Policy
@@ -26,28 +31,8 @@ from nanotir.user.loading import fingerprint
 
 _EPISODE_SETTINGS = tagged(Config, "prompt", "budget")
 
-_CARD = """\
-# A fine-tune of `{model}`
-
-nanotir trained this model, with the recipe `{cfg.recipe}`. To run it with its tools:
-
-    nanotir evaluate --model THIS_FOLDER {task}
-
-Its call format is `{call_format}`, and its tools are: {tools}. An episode has up to
-{cfg.max_calls} calls and {cfg.max_response_tokens} tokens. The chat template adds this prompt:
-
-{prompt}
-
-{templates}With transformers, `generate` stops at a call. Run it, append the assistant's message
-with its `tool_calls` and a `tool` message with the output, and generate again.
-
-## Held-out scores
-
-At temperature {cfg.eval_temperature:g} and top-p {cfg.eval_top_p:g}:
-
-{table}
-"""
-_TEMPLATES_NOTE = "Put each question into one of the `question_templates` in nanotir.json.\n\n"
+_CARD = Path(__file__).with_name("model_card.md.jinja")
+_SCORES_HEADING = "\n## Held-out scores\n"
 
 
 def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config, trained_on: set[str]) -> None:
@@ -55,15 +40,12 @@ def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config, trained_on
     settings = {name: getattr(cfg, name) for name in _EPISODE_SETTINGS}
     settings["tools"] = _hashes_by_place(cfg.tools)
     settings["environment"] = _hashes_by_place([cfg.environment] if cfg.environment else [])
+    settings["dialogue"] = chat.dialogue()
 
     def amend(unfinished: Path) -> None:
         write_json_object(unfinished / "nanotir.json", settings)
         write_json_object(unfinished / "trained_questions.json", {"hashes": sorted(trained_on)})
-        (unfinished / "chat_template.jinja").write_text(chat.exported_template(), "utf-8")
-        generation = read_json_object(unfinished / "generation_config.json")
-        generation |= chat.generation_settings() | {"max_new_tokens": cfg.max_response_tokens}
-        write_json_object(unfinished / "generation_config.json", generation)
-        write_model_card(unfinished, cfg)
+        (unfinished / "README.md").write_text(_card(cfg, settings["dialogue"]), "utf-8")
 
     policy.save(folder, chat.tokenizer, chat.stop_ids, amend)
 
@@ -78,25 +60,29 @@ def _hashes_by_place(entries: Sequence[str]) -> dict[str, str]:
     return hashes
 
 
-def write_model_card(folder: Path, cfg: Config, scores: dict[str, Any] | None = None) -> None:
-    """Write the README.md of a saved model. Sources are named without the folders they lie in."""
-    prompting = cfg.prompting()
-    tools = [entry.rpartition(":")[2] for entry in (cfg.environment or "Python", *cfg.tools)]
-    table = "It has not been scored."
-    if scores:
-        table = results_table({Path(name).name: one for name, one in scores["sets"].items()})
-    card = _CARD.format(
+def _card(cfg: Config, dialogue: dict[str, Any]) -> str:
+    """Return a model card with no scores yet. The starting model is named without its folder."""
+    template = jinja2.Template(_CARD.read_text("utf-8"), trim_blocks=True)
+    card = template.render(
         model=Path(cfg.model).name,
         cfg=cfg,
-        call_format=prompting["call_format"],
-        tools=", ".join(tools) if cfg.tool else "none",
-        task="--problems FILE" if cfg.environment else '--ask "What is 12 * 34?"',
-        prompt=textwrap.indent(prompting["system_prompt"], "    "),
-        templates=_TEMPLATES_NOTE if cfg.question_templates else "",
-        table=textwrap.indent(table, "    "),
+        prompting=cfg.prompting(),
+        dialogue=dialogue,
+        tools=tool_names(dialogue["tools"]),
+        python=PYTHON,
     )
-    with write_atomically(folder / "README.md") as unfinished:
-        unfinished.write_text(card, "utf-8")
+    return f"{card}\n{_SCORES_HEADING}\nIt has not been scored.\n"
+
+
+def write_model_card(folder: Path, cfg: Config, scores: dict[str, Any]) -> None:
+    """Put the scores into a saved model's README.md. Each set is named without its folder."""
+    file = folder / "README.md"
+    card = file.read_text("utf-8") if file.is_file() else ""
+    table = results_table({Path(name).name: one for name, one in scores["sets"].items()})
+    card = card.partition(_SCORES_HEADING)[0] + _SCORES_HEADING
+    card += f"\nAt temperature {cfg.eval_temperature:g} and top-p {cfg.eval_top_p:g}:\n\n"
+    with write_atomically(file) as unfinished:
+        unfinished.write_text(card + textwrap.indent(table, "    ") + "\n", "utf-8")
 
 
 def trained_questions(model: str) -> set[str]:
