@@ -19,6 +19,7 @@ from helpers import (
     ScriptedSampler,
     chatml,
     ids,
+    play,
     prints,
     save_tiny_model,
     says,
@@ -201,6 +202,13 @@ def test_also_with_other_settings(
     tiny_model, tmp_path, sandbox, monkeypatch, calls, last, settings
 ):
     check_card(tiny_model, tmp_path / "saved", calls, sandbox, monkeypatch, last, **settings)
+
+
+def test_also_with_a_call_in_a_list(tiny_model, tmp_path, sandbox, monkeypatch):
+    folder, chat = saved(tiny_model, tmp_path / "saved", system_prompt="")
+    turns = ["1. Run:\n   ```python\n   x = 6\n   x * 7\n   ```\n", "Done." + END]
+    (episode,), _ = play(chat, sandbox, turns)
+    assert play_card(folder, chat, turns, monkeypatch) == chat.decode(episode.tokens)
 
 
 def test_also_with_a_long_output_and_a_timeout(tiny_model, tmp_path, monkeypatch):
