@@ -161,7 +161,8 @@ def assert_same_end(tmp_path, name):
         for key, value in expected.items():
             if isinstance(value, float):
                 value = pytest.approx(value, rel=1e-2, abs=1e-5)
-            if not key.endswith("_seconds") and key not in MEASURED_ANOTHER_WAY:
+            is_timing = key.endswith(("_seconds", "_imbalance"))
+            if not is_timing and key not in MEASURED_ANOTHER_WAY:
                 assert step[key] == value, f"{key} in step {step['step']}"
     for file, responses in json.loads((finished / "responses.json").read_text()).items():
         episodes = read_jsonl(folder / "episodes" / file)
