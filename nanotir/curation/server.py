@@ -16,6 +16,8 @@ Message = dict[str, Any]
 FAILED = "the server failed on it"  # the cause of a `Fault`
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
+_OWNER_VARIABLE = "OPENAI_BASE_URL"  # the server that the key is meant for, if not OpenAI's
+_OPENAI = "https://api.openai.com"
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _SERVER_GAVE_UP = ("error", "abort", "insufficient_system_resource")  # values of finish_reason
 _CHARACTERS_PER_TOKEN = 4  # for a server that does not count
@@ -60,10 +62,11 @@ class Server:
         self._openai = openai
         self._settings = settings  # the arguments of every request
 
-        key = os.environ.get(_KEY_VARIABLE, "").strip()
+        url = _checked_url(base_url)
+        self._gets_key = _is_at(url, _OPENAI) or _is_at(url, os.environ.get(_OWNER_VARIABLE, ""))
+        key = os.environ.get(_KEY_VARIABLE, "").strip() if self._gets_key else ""
         if not (key.isascii() and key.isprintable()):
             raise ValueError(f"{_KEY_VARIABLE} holds characters that no key has. Set it again.")
-        url = _checked_url(base_url)
         query = dict(parse_qsl(url.query))
         host = url.netloc.rpartition("@")[2]
         self.address = f"{url.scheme}://{host}{url.path}"  # the part that may be printed
@@ -86,7 +89,7 @@ class Server:
                     raise httpx.ReadTimeout("over --request-timeout") from None
 
         # The client would send any server the OpenAI account that the environment names.
-        private = ["OpenAI-Organization", "OpenAI-Project"] if host != "api.openai.com" else []
+        private = [] if _is_at(url, _OPENAI) else ["OpenAI-Organization", "OpenAI-Project"]
         # A redirect, or a proxy from the environment, would take the problems to another host.
         connection = Connection(
             follow_redirects=False, trust_env=False, verify=ssl.create_default_context()
@@ -169,6 +172,8 @@ class Server:
         status = getattr(error, "status_code", None)
         if status in (401, 403):
             advice = f"Set {_KEY_VARIABLE} to a key that it accepts."
+            if not self._gets_key:
+                advice += f" It gets that key only if you also set {_OWNER_VARIABLE} to its URL."
         elif status == 402:
             advice = "Check your credit."
         elif status == 429:
@@ -199,6 +204,17 @@ def _checked_url(base_url: str) -> SplitResult:
     if not is_usable or not base_url.isprintable():
         raise ValueError("--base-url is no URL. Write it as in http://127.0.0.1:8000/v1.")
     return url
+
+
+def _is_at(url: SplitResult, server: str) -> bool:
+    """Say whether a URL has the same scheme, host and port as the URL `server`."""
+    try:
+        other = _checked_url(server.strip())
+    except ValueError:
+        return False
+    usual_port = 443 if url.scheme == "https" else 80
+    is_same_port = (url.port or usual_port) == (other.port or usual_port)
+    return url.scheme == other.scheme and url.hostname == other.hostname and is_same_port
 
 
 def _read_turn(body: str, id_prefix: str) -> Turn:
