@@ -5,8 +5,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-slow test-vllm vllm gpu-check rehearsal lint
 
+# With `exec`, a SIGTERM that make passes on reaches the launcher, and not a shell in between.
 demo: .venv/installed  # more flags: make demo ARGS="--seed 1"
-	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 \
+	exec $(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 \
 		--mixed_precision no --dynamo_backend no train.py $(ARGS)
 
 test: .venv/installed-dev

@@ -1,12 +1,15 @@
 """What the papers' experiments share: start a script at some size, and show the results."""
 
 import math
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import psutil
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -20,13 +23,37 @@ def launch(script: str, size: str, *flags: object) -> None:
     """Run a script, on 8 GPUs at paper size and otherwise in one process. Exit if it fails."""
     command = [ROOT / script, *flags]
     if size == "paper":
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "900")  # seconds to wait for a save
         launcher = ["-m", "accelerate.commands.launch", "--config_file"]
         command = [*launcher, ROOT / "accelerate_8gpu.yaml", *command]
     else:
         command += ["--size", size]
-    status = subprocess.run([sys.executable, *map(str, command)]).returncode
+    status = _run_to_its_end([sys.executable, *map(str, command)])
     if status:
         sys.exit(status)
+
+
+def _run_to_its_end(command: list[str]) -> int:
+    """Return a command's exit status. Pass a stop on to the command, and wait for its save.
+
+    Left to itself, `subprocess.run` kills its child a quarter of a second after Ctrl-C.
+    """
+    stops = []
+    others = psutil.Process().children()
+
+    def pass_on(number: int, _frame: object) -> None:
+        stops.append(number)
+        for child in psutil.Process().children():
+            if child not in others:
+                child.terminate()  # never SIGINT, which would count as a second Ctrl-C
+
+    before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        status = subprocess.run(command).returncode
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return 128 + stops[0] if stops else status
 
 
 def read_rows(file: Path) -> list[dict[str, Any]]:

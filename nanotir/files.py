@@ -4,10 +4,13 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+_locks: set[int] = set()  # the descriptors of the folders that this process has locked
 
 
 @contextmanager
@@ -32,31 +35,59 @@ def write_atomically(target: Path) -> Iterator[Path]:
 def locked_folder(folder: Path, owner: Path) -> Iterator[None]:
     """Keep other processes out of `owner`, by a lock on `folder`, until the block or we end.
 
-    The folder is made if it is missing, and removed again if it is then still empty.
+    The folder is made if it is missing, and removed again if it is then still empty. If a
+    process that was told to stop still holds the lock, wait for it: it ends with its save.
     """
-    import fcntl  # not at the top, so that stopping.py can first advise Windows users
-
     if folder.is_file():
         raise FileExistsError(f"{folder} is in use, and is never overwritten. Pass a new --out.")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
+    descriptor = _try_to_lock(folder, owner)
+    if descriptor is None:
+        print(f"Waiting for the stopped run in {owner} to finish its save.", flush=True)
+    while descriptor is None:
+        time.sleep(0.2)
+        descriptor = _try_to_lock(folder, owner)
+    _locks.add(descriptor)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+        _locks.remove(descriptor)
+        os.close(descriptor)
+
+
+def _try_to_lock(folder: Path, owner: Path) -> int | None:
+    """Return a descriptor that holds the folder's lock, or None if its holder is about to end."""
+    import fcntl  # not at the top, so that stopping.py can first advise Windows users
+
     folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        descriptor = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.path.samestat(os.fstat(descriptor), folder.stat()):  # removed and made anew
-                raise BlockingIOError
-        except (BlockingIOError, FileNotFoundError):
-            raise FileExistsError(f"a run is going on in {owner}. Stop it first.") from None
-        except OSError:
-            pass  # some network file systems have no locks
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                for path in made:
-                    path.rmdir()
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(descriptor), folder.stat()):  # or it was removed and made anew
+            return descriptor
+    except (BlockingIOError, FileNotFoundError):
+        pass
+    except OSError:
+        return descriptor  # some network file systems have no locks
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # see `mark_locks_as_ending`
+    except BlockingIOError:
+        raise FileExistsError(f"a run is going on in {owner}. Stop it first.") from None
+    finally:
+        os.close(descriptor)
+    return None
+
+
+def mark_locks_as_ending() -> None:
+    """Make our locks shared ones. They still keep others out, but tell them to wait for us."""
+    import fcntl
+
+    for descriptor in list(_locks):
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 def unfinished_path(target: Path) -> Path:

@@ -1,8 +1,10 @@
 """Connect the ranks at the start of a command, and end them all if one of them fails."""
 
 import contextlib
+import functools
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from datetime import timedelta
@@ -11,9 +13,34 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from nanotir import stand_in, stopping
 from nanotir.errors import FORESEEN, Stopped, describe
 from nanotir.hardware import RANKS_HERE, best_device, deterministic_algorithms, tune_torch
 from nanotir.ranks import RANK, RANKS
+
+# accelerate sets the first of these variables for every rank, and torchrun sets the second.
+_IS_LAUNCHED = "ACCELERATE_DYNAMO_BACKEND" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def outlive_launcher() -> None:
+    """Under a launcher, start this program anew where a save is not killed. See stand_in.py.
+
+    Call this before any work, since all that comes before the call is done twice.
+    """
+    if not _IS_LAUNCHED or stand_in.LIFELINE in os.environ:
+        return
+    tune_torch()  # only the launcher's own child can tell who chose the number of threads
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    command = [sys.executable, *sys.orig_argv[1:]]
+    os.execv(sys.executable, [sys.executable, "-I", stand_in.__file__, *command])
+
+
+@functools.cache
+def _watch_launcher() -> None:
+    """Start the one thread that stops this process when its launcher ends."""
+    lifeline = os.environ.pop(stand_in.LIFELINE, None)  # our children do not have that pipe
+    arguments = int(lifeline) if lifeline else None, RANKS == 1
+    threading.Thread(target=stopping.stop_with_launcher, args=arguments, daemon=True).start()
 
 
 @contextlib.contextmanager
@@ -21,6 +48,8 @@ def joined(timeout: float, deterministic: bool = False) -> Iterator[None]:
     """Join the other ranks for this block. One waits `timeout` seconds; only rank 0 prints."""
     if sys.platform == "linux" and RANKS == RANKS_HERE:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one machine needs no network
+    if _IS_LAUNCHED:
+        _watch_launcher()
     tune_torch()
     with deterministic_algorithms(deterministic):
         if RANKS == 1:

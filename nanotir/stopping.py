@@ -9,7 +9,10 @@
     4. On its way up, that passes the `with` of the stage's `Checkpoint`, which saves.
     5. `ranks.stoppable` prints how to resume, and raises `Stopped`, which sets the exit status.
 
-A second Ctrl-C waits for nothing. This file is one process's part, and talks to no other rank.
+A second Ctrl-C waits for nothing. A launcher would not wait for the save either, so the work is
+kept out of its reach (stand_in.py), and stops by itself once the launcher is gone.
+
+This file is one process's part, and talks to no other rank.
 """
 
 import contextlib
@@ -18,9 +21,12 @@ import select
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any, TypeVar
+
+from nanotir.files import mark_locks_as_ending
 
 # Every script that runs a model imports this file before any that Windows cannot import.
 if find_spec("fcntl") is None:
@@ -28,8 +34,11 @@ if find_spec("fcntl") is None:
 
 _Value = TypeVar("_Value")
 
+_PATIENCE = 300  # the seconds that one of several ranks gets to end, apart from those in a save
+
 _stop_signal = 0  # the signal that has asked this process to stop
 _stop_at_once = False
+_is_saving = False
 
 
 def received_signal() -> int:
@@ -47,6 +56,43 @@ def run_until_stopped(work: Callable[[], _Value]) -> _Value | None:
         return None
     finally:
         _stop_at_once = False
+
+
+@contextlib.contextmanager
+def saving() -> Iterator[None]:
+    """Give this block as long as it needs, even after the launcher is gone."""
+    global _is_saving
+    try:
+        _is_saving = True
+        yield
+    finally:
+        _is_saving = False
+
+
+def stop_with_launcher(lifeline: int | None, is_alone: bool) -> None:
+    """Wait until the stand-in closes the `lifeline`, or else until the launcher is gone. Then stop.
+
+    This runs on a thread of its own, so it acts even while the main thread is busy inside torch.
+    """
+    if lifeline is None:
+        launcher = os.getppid()
+        while os.getppid() == launcher:
+            time.sleep(0.1)
+    else:
+        os.read(lifeline, 1)
+    if is_alone:
+        os.dup2(1, 2)  # a single rank's stderr is a pipe to the launcher, and ends with it
+    mark_locks_as_ending()
+    os.kill(os.getpid(), signal.SIGTERM)
+
+    # A rank can hang in a collective with one that has died, and now nobody else would kill it.
+    waited = 0.0
+    while is_alone or waited < _PATIENCE:
+        _discard_unread_output()
+        time.sleep(0.1)
+        if not _is_saving:
+            waited += 0.1
+    os._exit(1)
 
 
 @contextlib.contextmanager
@@ -97,6 +143,7 @@ def _note_stop(number: int, _frame: Any) -> None:
     _stop_signal = _stop_signal or number
     if number == signal.SIGINT:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    mark_locks_as_ending()
     _discard_unread_output()  # on any signal, since a second can cut SIGHUP's handler short
     is_cleaning_up = type(sys.exception()) is KeyboardInterrupt  # not an earlier run's Stopped
     if _stop_at_once and not is_cleaning_up:

@@ -27,7 +27,7 @@ from safetensors.torch import load_file
 from nanotir.errors import TrainingError
 from nanotir.policy import Policy
 from nanotir.rl.models import Critic
-from nanotir.run.checkpoint import Checkpoint, read_progress
+from nanotir.run.checkpoint import STEP_LOGS, Checkpoint, read_progress
 
 fenced = pytest.mark.parametrize("taught", ["fenced"], indirect=True)
 
@@ -127,7 +127,7 @@ def test_ctrl_c_and_sigterm_save_and_lose_no_step(flags, unbroken, tmp_path):
         job.ranks[0].terminate()
         assert "Resuming" in job.finish(status=143)
     output = Job("train.py", *flags, cwd=tmp_path).finish()
-    assert "Resuming RL" in output and "step   3" not in output
+    assert "Resuming RL" in output and "step   3" not in output and "repeats" not in output
     assert_same_run(run, unbroken)
 
 
@@ -192,6 +192,42 @@ def test_a_folder_with_a_live_run_is_refused(run, flags, tmp_path):
     with pytest.raises(SystemExit, match="a run is going on"):
         run("train.py", *flags, "--steps", 9999)
     job.ranks[0].kill()
+
+
+@pytest.mark.parametrize(
+    "stage, saved, todo, logged, repeated",
+    [
+        ("rl", None, None, 3, "RL steps 1 to 3"),
+        ("sft", None, None, 1, "SFT step 1,"),
+        ("sft", 4, None, 7, "SFT steps 5 to 7"),
+        ("rl", 4, None, 4, None),
+        ("rl", 4, [], 5, None),  # stopped in the evaluation after step 5
+        ("rl", 4, [["a minibatch"]], 5, "RL step 5,"),
+    ],
+)
+def test_a_resume_names_the_steps_that_it_repeats(
+    policy, tmp_path, capsys, stage, saved, todo, logged, repeated
+):
+    checkpoint = Checkpoint(tmp_path, stage, policy)
+    if todo is not None:
+        checkpoint.notes["work"] = {"todo": todo}
+    if saved:
+        checkpoint.step = saved
+        checkpoint.save()
+    write_jsonl(tmp_path / STEP_LOGS[stage], [{"step": step + 1} for step in range(logged)])
+    Checkpoint(tmp_path, stage, policy)
+    output = capsys.readouterr().out
+    assert repeated in output if repeated else "repeats" not in output
+
+
+def test_a_run_that_is_killed_before_any_save_says_so(
+    run, trouble_flags, trouble, tmp_path, capsys
+):
+    trouble.write_text("signal.raise_signal(signal.SIGKILL)")
+    Job("train.py", *trouble_flags, cwd=tmp_path).finish(status=-signal.SIGKILL)
+    trouble.unlink()
+    run("train.py", *trouble_flags)
+    assert "RL steps 1 to 2, and now repeats" in capsys.readouterr().out
 
 
 def test_notes_come_back_exactly(tiny_model, tmp_path):

@@ -9,6 +9,7 @@ from nanotir import migration
 from nanotir.chat import Chat
 from nanotir.data import Problem, Trajectory
 from nanotir.errors import FORESEEN, checking_input
+from nanotir.hardware import RANKS_HERE
 from nanotir.policy import Policy
 from nanotir.process_group import joined
 from nanotir.ranks import RANKS, stoppable
@@ -16,6 +17,7 @@ from nanotir.recipes import Config, resolve_again
 from nanotir.rl.grading import RewardOutage
 from nanotir.run import held_out, saved_model
 from nanotir.run.folder import RunFolder
+from nanotir.stopping import saving
 
 
 @contextmanager
@@ -44,6 +46,7 @@ class BaseRun:
         self._resumed = migration.run_settings(folder.saved)
         self.cfg = resolve_again(cfg, resumed=self._resumed)
 
+    @saving()
     def save_model(self, stage: str) -> None:
         """Write the policy as a plain Hugging Face model. That marks "sft" or "rl" as done."""
         place = Path(self._model_of(stage))
@@ -80,9 +83,11 @@ def _resume_command(argv: Sequence[str], cfg: Config, folder: Path) -> str:
     """Return the command line that takes this run up again, on as many ranks."""
     if not argv:
         return f"call train again, with out={str(folder)!r}"
+    if RANKS > RANKS_HERE:  # each machine's launcher has flags of its own
+        return f"repeat the command on every machine, with --out {shlex.quote(str(folder))}"
     command = ["accelerate", "launch"]
-    if RANKS > 1:
-        command.append("--multi_gpu")
+    if RANKS > 1:  # a container ends with its launcher, so that should wait for the save
+        command = ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT=900", *command, "--multi_gpu"]
     command += ["--num_processes", str(RANKS)]
     if argv[0].startswith("nanotir "):  # the installed command; see __main__.py
         command += ["-m", *argv[0].split(), *argv[1:]]

@@ -32,9 +32,12 @@ from torch.distributed.checkpoint.state_dict_saver import save
 
 from nanotir import migration
 from nanotir.errors import TrainingError
-from nanotir.files import unfinished_path, write_atomically
+from nanotir.files import read_json_lines, unfinished_path, write_atomically
 from nanotir.policy import LoraPolicy, Policy
 from nanotir.ranks import RANK, RANKS, gather, is_raised_on_all_ranks
+from nanotir.stopping import saving
+
+STEP_LOGS = {"sft": "sft_metrics.jsonl", "rl": "metrics.jsonl"}  # a line for each finished step
 
 
 class Checkpoint:
@@ -67,9 +70,11 @@ class Checkpoint:
                     f"{self._folder} holds a LoRA adapter for other weights than these. Load the "
                     f"model that {stage.upper()} began with, at the same --dtype."
                 )
+        self._warn_of_repeats(run_folder / STEP_LOGS[stage])
 
-    def save(self, hurry: bool = False) -> None:
-        """Write the next save. In a `hurry`, it counts before it has reached the disk."""
+    @saving()
+    def save(self) -> None:
+        """Write the next save."""
         self._is_saving = True
         if not self._is_sound():
             raise TrainingError(
@@ -80,13 +85,11 @@ class Checkpoint:
         newest = self._folder / str(self._number)
         if RANK == 0:
             with write_atomically(newest) as unfinished:
-                self._write_tensors(unfinished, hurry)
+                self._write_tensors(unfinished)
                 self._write_progress(unfinished)
-            if hurry:
-                os.sync()
             self._delete_all_but(newest)
         else:
-            self._write_tensors(unfinished_path(newest), hurry)
+            self._write_tensors(unfinished_path(newest))
         gather(None)
         self._is_saving = False
 
@@ -98,9 +101,21 @@ class Checkpoint:
             return
         if is_raised_on_all_ranks(error_type) and self._is_sound():
             with contextlib.suppress(OSError):  # the error may be that nobody reads our output
-                print("\nSaving. If the launcher cuts that short, the last save holds.", flush=True)
-            # accelerate kills a single process 5 seconds after a stop.
-            self.save(hurry=error_type is KeyboardInterrupt)
+                print("\nSaving. That goes on even if the launcher exits first.", flush=True)
+            self.save()
+
+    def _warn_of_repeats(self, log: Path) -> None:
+        """Say which steps the log has and the save lacks, as after a kill or a power failure."""
+        reached = max((line["step"] for line in read_json_lines(log)), default=0)
+        first = self.step + 1
+        if "work" in self.notes and not self.notes["work"]["todo"]:
+            first += 1  # RL was stopped after that step's last update, so the save has them all
+        if reached >= first:
+            steps = f"steps {first} to {reached}" if reached > first else f"step {first}"
+            print(
+                f"warning: the run ended before it could save {self._stage.upper()} {steps}, and "
+                "now repeats that work. With a lower --save-every, less would be lost."
+            )
 
     def _is_sound(self) -> bool:
         """Say whether every rank's weights are fit to be saved."""
@@ -124,11 +139,11 @@ class Checkpoint:
         self.step = progress["step"]
         print(f"Resuming {self._stage.upper()} after step {self.step}")
 
-    def _write_tensors(self, folder: Path, hurry: bool) -> None:
+    def _write_tensors(self, folder: Path) -> None:
         """Write this rank's shards of the weights and of the optimizer's state."""
         gather(None)  # rank 0 has cleared away what a kill may have left there
         try:
-            self._transfer(save, storage_writer=FileSystemWriter(folder, sync_files=not hurry))
+            self._transfer(save, storage_writer=FileSystemWriter(folder))
         except CheckpointException as error:
             raise OSError(_cause(error)) from error
 
