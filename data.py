@@ -12,7 +12,7 @@ data set written as id[:config][:split]. The parsing is in nanotir/readers/. To 
 import random
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nanotir.readers import show
@@ -30,7 +30,8 @@ class Problem:
     answer: str  # the gold answer, which the model never sees; empty for a code problem
     domain: str = "math"  # "math", "science" or "code"
     tests: Any = None  # what a code problem has in place of an answer
-    row: dict[str, Any] | None = None  # all its columns, for a reward function or for `reset`
+    # All the columns that it was read from, for your reward function or your environment.
+    row: dict[str, Any] | None = field(default=None, compare=False)
     system: str = ""  # its own system message, if it has one; that follows the run's system prompt
 
 
@@ -49,6 +50,7 @@ class Trajectory:
 
     messages: list[dict[str, Any]]  # each has a "role" and a "content", and may have "tool_calls"
     answer: str | None = None  # the gold answer, where the file has one
+    row: dict[str, Any] | None = field(default=None, compare=False)  # the file's other columns
 
 
 def load_problems(

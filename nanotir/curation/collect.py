@@ -165,19 +165,26 @@ def _reads_back(row: Record) -> bool:
 
 def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Record:
     """Return the row of the output file that holds this episode."""
-    row: Record = {"messages": _messages(problem, episode)}
+    row: Record = {"messages": _messages(problem, episode, cfg)}
     # SFT grades a row again if it has an answer, and knows only the strict rule for maths. So an
     # episode that was graded by another rule goes without its answer.
     graded_strictly = problem.domain != "science" and not (cfg.reward_function or cfg.environment)
     if graded_strictly and problem.answer:
         row["answer"] = problem.answer
     row["domain"] = problem.domain
+    if problem.row and problem.row.keys() - {"question", "answer"}:
+        row["row"] = problem.row
     return row
 
 
-def _messages(problem: Problem, episode: Episode) -> list[Record]:
+def _messages(problem: Problem, episode: Episode, cfg: Config) -> list[Record]:
     """Return the episode as OpenAI-style messages, which belong to no call format."""
-    messages: list[Record] = [{"role": "user", "content": problem.question + episode.observation}]
+    messages: list[Record] = []
+    question = problem.question
+    if problem.system:  # SFT adds no prompt to a trajectory with a system message, so store it all
+        messages += teacher.system_messages(cfg, problem.system)
+        question = cfg.phrase(question, problem.domain)
+    messages.append({"role": "user", "content": question + episode.observation})
     for call in episode.calls:
         arguments = {"code": call.code} if call.name == PYTHON else call.arguments
         messages.append(named_call_message(call.prose, call.name, arguments))

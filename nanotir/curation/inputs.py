@@ -1,6 +1,7 @@
 """Load what a command of curate.py starts from. `limit` takes only a source's first rows."""
 
 from collections import Counter
+from typing import Any
 
 from nanotir.console import report_selection
 from nanotir.data import Problem, Trajectory, choose_problems, load_problems, load_trajectories
@@ -25,6 +26,11 @@ def distinct_problems(source: str, limit: int | None, cfg: Config) -> tuple[list
     distinct, dropped = choose_problems(problems[:limit])
     report_selection(f"Problems in {source}", len(distinct), dropped)
     return distinct, str(digest)
+
+
+def as_row(trajectory: Trajectory) -> dict[str, Any]:
+    """Return a trajectory as a row of an output file, with the other columns that it came with."""
+    return (trajectory.row or {}) | {"messages": trajectory.messages, "answer": trajectory.answer}
 
 
 def right_trajectories(

@@ -7,31 +7,38 @@ held-out problems are taken out first.
 
 import argparse
 import random
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import asdict
-from itertools import pairwise
+from functools import partial
 from typing import Any
 
 from nanotir.console import selection_summary, tally
 from nanotir.curation.sweep import write_rows
 from nanotir.data import Problem, choose_problems, load_problems
-from nanotir.readers.overlap import Seen, is_repeat, mark_as_seen, question_key
+from nanotir.readers.overlap import (
+    A_TWIN,
+    Seen,
+    is_repeat,
+    mark_as_seen,
+    question_keys,
+    without_twins,
+)
 from nanotir.recipes import Config
 
 
 def mix_files(args: argparse.Namespace, cfg: Config) -> None:
     """Load the sources and the held-out problems, mix the sources, and write the result."""
+    load = partial(load_problems, skip_bad_rows=True, for_environment=bool(cfg.environment))
     sources = []
     for argument in args.sources:
         name, quota = _name_and_quota(argument)
-        sources.append((name, load_problems(name, cfg.columns, skip_bad_rows=True), quota))
+        sources.append((name, load(name, cfg.columns), quota))
 
     held_out_names = cfg.eval_problems or ["nothing"]
     print(f"Held out: {', '.join(held_out_names)} (--eval-problems)")
     held_out = []
     for source in cfg.eval_problems or ():
-        held_out += load_problems(source, cfg.columns, skip_bad_rows=True)
+        held_out += load(source, cfg.columns)
 
     rows = mix(sources, held_out, cfg.seed)
     if not rows:
@@ -82,31 +89,9 @@ def _candidates(
     problems: list[Problem], taken: Seen, held_out: list[Problem]
 ) -> tuple[list[Problem], Counter[str]]:
     """Return the problems that may join the mix, and count the others by the reason why not."""
-    pairs_by_answer = defaultdict(list)
-    for problem in held_out:
-        pairs_by_answer[problem.answer].append(_word_pairs(problem.question))
-    held_out_keys = {question_key(problem.question) for problem in held_out}
-    distinct, dropped = choose_problems(problems, held_out_keys)
-    candidates = []
-    for problem in distinct:
-        pairs = _word_pairs(problem.question)
-        same_answer = pairs_by_answer[problem.answer]
-        if is_repeat(problem, taken):
-            dropped["repeated"] += 1
-        elif any(_mostly_overlap(pairs, other) for other in same_answer):
-            dropped["nearly one in an evaluation set"] += 1  # the same answer, and most words
-        else:
-            candidates.append(problem)
-    return candidates, dropped
-
-
-def _mostly_overlap(pairs: set[tuple[str, str]], other: set[tuple[str, str]]) -> bool:
-    """Say whether over half of the smaller set is in the larger one too."""
-    return len(pairs & other) > min(len(pairs), len(other)) / 2
-
-
-def _word_pairs(question: str) -> set[tuple[str, str]]:
-    """Return each pair of neighbouring words, ignoring case, punctuation and LaTeX commands."""
-    without_commands = re.sub(r"\\[a-zA-Z]+", " ", question)
-    words = re.findall(r"[^\W_]+", without_commands.casefold())
-    return set(pairwise(words))
+    distinct, dropped = choose_problems(problems, question_keys(held_out))
+    new = [problem for problem in distinct if not is_repeat(problem, taken)]
+    candidates = without_twins(new, held_out)
+    dropped["repeated"] += len(distinct) - len(new)
+    dropped[A_TWIN] = len(new) - len(candidates)
+    return candidates, +dropped  # without the counts of 0

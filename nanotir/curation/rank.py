@@ -8,7 +8,6 @@ for "bad" and "good". A trajectory's score is the mean probability of "good".
 import argparse
 import re
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from transformers import AutoTokenizer, Qwen2Model, Qwen2PreTrainedModel
 
 from nanotir.chat import PYTHON
 from nanotir.console import report_selection
-from nanotir.curation.inputs import right_trajectories
+from nanotir.curation.inputs import as_row, right_trajectories
 from nanotir.curation.sweep import write_rows
 from nanotir.hardware import best_device, compute_dtype
 from nanotir.ranks import share
@@ -48,7 +47,7 @@ def rank(args: argparse.Namespace, cfg: Config) -> None:
         if score is None:
             dropped["too long for the PRM"] += 1
         else:
-            rows.append(asdict(trajectory) | {"score": score})
+            rows.append(as_row(trajectory) | {"score": score})
 
     rows.sort(key=lambda row: -row["score"])
     best = rows[: args.top]

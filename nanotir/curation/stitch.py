@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from nanotir.chat import call_message
 from nanotir.console import report_selection
-from nanotir.curation.inputs import right_trajectories
+from nanotir.curation.inputs import as_row, right_trajectories
 from nanotir.curation.sweep import write_rows
 from nanotir.recipes import Config
 from nanotir.sandbox import Sandbox
@@ -57,7 +57,7 @@ def stitch_file(args: argparse.Namespace, cfg: Config) -> None:
             if len(stitched) == 1:  # The reply is still in one piece.
                 dropped["no arithmetic that Python confirms"] += 1
                 continue
-            rows.append({"messages": earlier + stitched, "answer": trajectory.answer})
+            rows.append(as_row(trajectory) | {"messages": earlier + stitched})
     report_selection(f"Solutions in {args.trajectories}", len(rows), dropped)
     write_rows(args.out, rows)
 

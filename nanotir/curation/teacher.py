@@ -24,6 +24,7 @@ from nanotir.curation.sweep import ProgressFile
 from nanotir.data import Problem
 from nanotir.files import Digest
 from nanotir.ranks import stop_if_asked
+from nanotir.readers.overlap import identity
 from nanotir.recipes import Config
 from nanotir.rollout import ToolCall
 from nanotir.sandbox import Sandbox
@@ -65,6 +66,12 @@ def with_reasoning(reasoning: str, text: str) -> str:
     return f"<think>\n{reasoning}\n</think>\n\n{text}"
 
 
+def system_messages(cfg: Config, own: str = "") -> list[Message]:
+    """Return a teacher's system message, if any: the run's prompt, then a problem's `own` text."""
+    texts = [text for text in (cfg.prompting()["system_prompt"], own) if text]
+    return [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
+
+
 class Teacher:
     """A model on a server, with the tools and the budgets that it works under.
 
@@ -84,9 +91,7 @@ class Teacher:
         self._toolbox = toolbox
         self._cfg = cfg
         self._tools = [python_tool(cfg.tool_text), *toolbox.schemas] if cfg.tool else []
-        system_prompt = cfg.prompting()["system_prompt"]
-        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
-        self._opening = system + _as_sent(examples)
+        self._examples = _as_sent(examples)
         self._tool_names = [tool["function"]["name"] for tool in self._tools]
         for message in examples:
             for call in message.get("tool_calls", ()):
@@ -98,10 +103,10 @@ class Teacher:
         planned = {}
         for problem in problems:
             for number in range(k):
-                planned[f"{Digest([problem.question])} {number}"] = problem
+                planned[f"{Digest([identity(problem)])} {number}"] = problem
 
         # The file holds no grades, so the reward function may change without sampling again.
-        inputs = str(Digest(["teacher", self._opening]))
+        inputs = str(Digest(["teacher", system_messages(self._cfg) + self._examples]))
         progress = ProgressFile(out, self._cfg, inputs, former_inputs=inputs, holds_grades=False)
         finished = {entry["try"]: _restored(entry["attempt"]) for entry in progress.entries}
         if not finished.keys() <= planned.keys():
@@ -126,8 +131,7 @@ class Teacher:
             """Run episodes from the shared queue, until it is empty or the server is down."""
             for key, problem in queue:
                 try:
-                    question = self._cfg.phrase(problem.question, problem.domain)
-                    attempt = await self._play(question)
+                    attempt = await self._play(problem)
                 except Fault as fault:
                     attempt = Attempt(fault=str(fault))
                     faults[str(fault)] += 1
@@ -155,15 +159,17 @@ class Teacher:
             raise ConnectionError(message)
         return finished
 
-    async def _play(self, question: str) -> Attempt:
+    async def _play(self, problem: Problem) -> Attempt:
         """Ask for a turn, run its calls, append their outputs, and go round again."""
         cfg = self._cfg
+        opening = system_messages(cfg, problem.system) + self._examples
+        question = cfg.phrase(problem.question, problem.domain)
         messages: list[Message] = [{"role": "user", "content": question}]
         calls: list[ToolCall] = []
         tokens_left = cfg.max_response_tokens
         while tokens_left > 0:
             options = self._tool_options(calls_made=len(calls))
-            turn = await self._server.turn(self._opening, messages, tokens_left, options)
+            turn = await self._server.turn(opening, messages, tokens_left, options)
             tokens_left -= turn.tokens
             _check_whole(turn, tokens_left)
             requested = turn.message.get("tool_calls", [])

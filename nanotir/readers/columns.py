@@ -2,7 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 RawRow = dict[str, Any]
 
@@ -16,6 +19,8 @@ KNOWN_NAMES = {
         *"question problem problem_text problem_description question_content".split(),
         *"prompt input query text 0.value".split(),  # LeetCodeDataset's prompt is its imports
     ],
+    "instruction": ["instruction"],
+    "system": "system system_prompt".split(),
     "context": "context body passage table".split(),
     "choices": "choices options question.choices".split(),
     "answer": [
@@ -120,6 +125,15 @@ def check_storable(fields: dict[str, Any]) -> dict[str, Any]:
         half = error.object[error.start]
         raise ValueError(f"{half!a} is only half of a character. Remove it.") from None
     return fields
+
+
+def as_json_values(columns: RawRow) -> RawRow:
+    """Return columns that JSON can hold. A date becomes text; NaN, bytes and images become None."""
+
+    def stand_in(value: Any) -> str | None:
+        return str(value) if isinstance(value, date | time | timedelta | Decimal | UUID) else None
+
+    return json.loads(json.dumps(columns, default=stand_in), parse_constant=lambda _: None)
 
 
 def missing_field_error(field: str, row: RawRow) -> ValueError:

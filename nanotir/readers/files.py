@@ -14,7 +14,7 @@ from typing import Any
 from .columns import WHOLE_ROW, RawRow, lookup, named_key, parse_columns
 from .hub import read_hub
 from .json_rows import read_json
-from .tables import read_table
+from .tables import UnitsRow, read_table
 
 Source = str | os.PathLike[str]
 RowHook = Callable[[RawRow], None]
@@ -53,7 +53,9 @@ def convert_rows(
             row = _as_row(value)
             if on_row:
                 on_row(row)
-            chosen = {WHOLE_ROW: value}
+            if isinstance(value, UnitsRow):
+                raise ValueError("this is a row of units, not of data. Remove the row.")
+            chosen = {WHOLE_ROW: value if isinstance(value, dict) else row}
             for field, name in named_columns.items():
                 if name.split(".")[0] in row:
                     chosen[named_key(field)] = lookup(row, name)

@@ -10,7 +10,10 @@ from typing import Any
 
 from .answers import read_answer
 from .columns import (
+    KNOWN_NAMES,
+    WHOLE_ROW,
     RawRow,
+    as_json_values,
     as_text,
     check_storable,
     first_present,
@@ -18,7 +21,7 @@ from .columns import (
     missing_field_error,
     parse_if_json,
 )
-from .questions import read_choices, read_question, strip_instructions
+from .questions import read_choices, read_question, read_system, strip_instructions
 from .replies import Message, call_message, split_reply, unframed_output
 from .units import move_power_of_ten, read_unit
 
@@ -43,16 +46,19 @@ _KNOWN_FIELDS = {
     *_REASONING_FIELDS,
     *_WEIGHT_FIELDS,
 }
+_REWRITTEN = {"", "answer", "response", *KNOWN_NAMES["messages"], *KNOWN_NAMES["system"]}  # columns
 
 
 def trajectory_from_row(row: RawRow) -> dict[str, Any]:
-    """Return the "messages" and the gold "answer" of one row.
+    """Return the "messages", the gold "answer" and the other columns of one row.
 
     A row that has a question and a reply in place of messages becomes a conversation of those two.
     """
     answer = read_answer(row)
     stored_messages = parse_if_json(get_field(row, "messages"))
+    system_prompt = as_text(get_field(row, "system"))
     if stored_messages is None:
+        system_prompt = read_system(row) or system_prompt
         reply = _read_reply(row)
         unit = read_unit(row)
         if answer is not None:
@@ -66,13 +72,22 @@ def trajectory_from_row(row: RawRow) -> dict[str, Any]:
             },
         ]
     messages = _convert_messages(stored_messages)
-    system_prompt = as_text(first_present(row, ("system", "system_prompt")))
     system = {"role": "system", "content": system_prompt}
     if system_prompt and messages[0] != system:
         if messages[0]["role"] == "system":
             raise ValueError("its 'system' column and its system message differ. Keep one.")
         messages.insert(0, system)
-    return check_storable({"messages": messages, "answer": answer})
+    return check_storable({"messages": messages, "answer": answer}) | {"row": _other_columns(row)}
+
+
+def _other_columns(row: RawRow) -> dict[str, Any]:
+    """Return the columns that curate.py writes again beside a trajectory's messages and answer."""
+    others = {}
+    for name, cell in row.get(WHOLE_ROW, {}).items():
+        holds_messages = cell and cell is get_field(row, "messages")  # --columns may have named it
+        if name.strip().lower() not in _REWRITTEN and not holds_messages:
+            others[name] = cell
+    return as_json_values(others)
 
 
 def _read_reply(row: RawRow) -> str:

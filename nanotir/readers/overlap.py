@@ -1,13 +1,24 @@
-"""Recognise a question again, however it was typed, and whatever instructions stand around it."""
+"""When are two rows the same problem? Training, the hold-out, evaluation and `mix` all ask here.
+
+    a repeat   the same question, however it was typed. Training takes it once, and evaluation takes
+               its episodes as more samples of one problem
+    a twin     a repeat, or a rewording with the same answer. A problem and its twins stay on one
+               side of a split, or evaluation would be a test of memory
+
+An environment's problem is its whole row. Another seed or state makes it another problem.
+"""
 
 import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 Seen = set[tuple[str, ...]]  # what `mark_as_seen` has noted of some problems
+A_TWIN = "nearly one in an evaluation set"  # as a reason to drop a problem
 
 # White space, and the marks that LaTeX puts around maths: $ \( \) \[ \]
 _SPACES_AND_MATHS_MARKS = re.compile(r"\s|\$|\\[()\[\]]")
@@ -21,10 +32,37 @@ _WRAPPER = re.compile(
 )
 _MOST_ADDED_SENTENCES = 3  # at each end of a question
 
+# What changes no word: a LaTeX command, the comma of 1,000, and the end of 5.0.
+_SPELLING = re.compile(r"\\[a-zA-Z]+|(?<=\d),(?=\d{3})|(?<=\d)\.0+(?!\d)")
+# A number, an operator, a word, or one character of Chinese or Japanese, which have no spaces.
+_WORD = re.compile(r"\d+(?:\.\d+)?|[-+*/]|[^\W\d_\u3040-\u9fff]+|[\u3040-\u9fff]")
+
 
 def question_key(question: str) -> str:
     """Reduce a question to a key, so that "What is $2+3$?" and "what is 2 + 3?" count as one."""
     return "".join(_sentences(question))
+
+
+def question_keys(problems: Sequence[Any], others: Sequence[Any] = ()) -> set[str]:
+    """Return the keys by which training data is checked against these evaluation `Problem`s."""
+    return set().union(*keys_of_each(problems, others))
+
+
+def keys_of_each(problems: Sequence[Any], others: Sequence[Any] = ()) -> list[set[str]]:
+    """Return each `Problem`'s keys: its identity's, and its question's if that names only it.
+
+    A question does not name one problem if another has it too, here or among the `others`.
+    """
+    identities = defaultdict(set)
+    for problem in [*problems, *others]:
+        identities[problem.question].add(identity(problem))
+    keys = []
+    for problem in problems:
+        texts = {identity(problem)}
+        if len(identities[problem.question]) == 1:
+            texts.add(problem.question)
+        keys.append({question_key(text) for text in texts})
+    return keys
 
 
 def inner_keys(question: str) -> set[str]:
@@ -42,7 +80,7 @@ def is_among(question: str, keys: Collection[str]) -> bool:
 
 def is_held_out(problem: Any, keys: Collection[str]) -> bool:
     """Say whether a `Problem` is one of the evaluation problems, which have these keys."""
-    return any(is_among(text, keys) for text in {problem.question, identity(problem)})
+    return any(is_among(text, keys) for text in known_by(problem))
 
 
 def is_repeat(problem: Any, seen: Seen) -> bool:
@@ -63,14 +101,95 @@ def _marks(problem: Any) -> Seen:
     return {(" ".join(text.split()),), (question_key(text), problem.answer)}
 
 
+def group_repeats(problems: Sequence[Any]) -> list[list[int]]:
+    """Return the places of each distinct `Problem` in a list. For A, B, A: [[0, 2], [1]]."""
+    first_with: dict[tuple[str, ...], int] = {}
+    places = defaultdict(list)
+    for place, problem in enumerate(problems):
+        marks = _marks(problem)
+        first = min(first_with.get(mark, place) for mark in marks)
+        first_with |= dict.fromkeys(marks, first)
+        places[first].append(place)
+    return list(places.values())
+
+
 def identity(problem: Any) -> str:
     """Return the text that tells a `Problem` from all others, which is usually its question.
 
     An environment's problems may all have one question, so there it is a hash of the whole row.
     """
-    if problem.domain != "environment":
-        return problem.question
-    return hashlib.sha256(json.dumps(problem.row, sort_keys=True).encode()).hexdigest()
+    if problem.domain == "environment":
+        return hashlib.sha256(json.dumps(problem.row, sort_keys=True).encode()).hexdigest()
+    return f"{problem.system}\n{problem.question}" if problem.system else problem.question
+
+
+def known_by(problem: Any) -> set[str]:
+    """Return the texts by which a `Problem` is recognised among those of another source."""
+    if problem.domain == "environment":
+        return {identity(problem)}
+    return {identity(problem), problem.question}
+
+
+class Twins:
+    """Finds the twins in a list of `Problem`s without repeats. Problems are given by their places.
+
+    Two problems are twins if they have the same answer, and share over half of the phrases of the
+    one that has fewer. A phrase is two words in a row. One that many problems have does not count:
+    it comes from a template or an instruction, which two different problems can share.
+    """
+
+    def __init__(self, problems: Sequence[Any]) -> None:
+        self._problems = problems
+        sharers = defaultdict(list)
+        for place, problem in enumerate(problems):
+            for phrase in _phrases(problem):
+                sharers[phrase].append(place)
+        many = min(max(len(problems) // 20, 20), 200)  # 5% of them, within bounds
+        self._sharers = {phrase: own for phrase, own in sharers.items() if len(own) <= many}
+        self._sizes = Counter(chain.from_iterable(self._sharers.values()))
+
+    def of(self, place: int) -> set[int]:
+        """Return a problem and its twins."""
+        problem = self._problems[place]
+        shared: Counter[int] = Counter()
+        for phrase in _phrases(problem):
+            shared.update(self._sharers.get(phrase, ()))
+
+        enough = 0.5 if problem.answer else 0.8  # a code problem has only its words to go by
+        twins = {place}
+        for other, count in shared.items():
+            is_reworded = count > enough * min(self._sizes[place], self._sizes[other])
+            if is_reworded and problem.answer == self._problems[other].answer:
+                twins.add(other)
+        return twins
+
+    def family(self, place: int) -> set[int]:
+        """Return a problem with its twins, their twins, and so on."""
+        family = {place}
+        waiting = [place]
+        while waiting:
+            new = self.of(waiting.pop()) - family
+            family |= new
+            waiting += new
+        return family
+
+
+def without_twins(problems: Sequence[Any], held_out: Sequence[Any]) -> list[Any]:
+    """Return those of some distinct `Problem`s that are no twin of one that is held out."""
+    if not held_out:
+        return list(problems)
+    everything = [*problems, *(held_out[first] for first, *_ in group_repeats(held_out))]
+    twins = Twins(everything)
+    found = set().union(*map(twins.of, range(len(problems), len(everything))))
+    return [problem for place, problem in enumerate(problems) if place not in found]
+
+
+def _phrases(problem: Any) -> set[int]:
+    """Return a hash of each two words in a row, and of all the words, ignoring punctuation."""
+    if problem.domain == "environment":
+        return set()
+    words = tuple(_WORD.findall(_SPELLING.sub("", identity(problem)).casefold()))
+    return {hash(words), *map(hash, pairwise(words))}
 
 
 def squeezed(text: str) -> str:

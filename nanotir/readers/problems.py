@@ -5,9 +5,23 @@ from typing import Any
 
 from .answers import is_worked_solution, read_answer
 from .code_tests import example_test, read_tests, starter_code
-from .columns import WHOLE_ROW, RawRow, check_storable, get_field, missing_field_error
+from .columns import (
+    WHOLE_ROW,
+    RawRow,
+    as_json_values,
+    check_storable,
+    get_field,
+    missing_field_error,
+)
 from .domains import read_domain
-from .questions import CHOICE_LETTERS, question_as_written, read_choices, read_question
+from .questions import (
+    CHOICE_LETTERS,
+    question_as_written,
+    read_choices,
+    read_question,
+    read_system,
+    with_instruction,
+)
 from .units import move_power_of_ten, read_unit
 
 # What a spreadsheet calls the row that sums up its columns: "Total", "Grand total (12 rows):".
@@ -18,9 +32,22 @@ _SUMMARY_LABEL = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_HOLDS_TESTS = re.compile("test|input_output|reward_model", re.IGNORECASE)  # a column's name
+_MAX_TEST_CHARS = 10_000  # of a column that is kept; every saved episode has a copy of the row
 
 
 def problem_from_row(row: RawRow) -> dict[str, Any]:
+    """Return the fields of one row's `Problem`."""
+    fields = check_storable(_question_and_gold(row) | {"system": read_system(row)})
+    columns = _original_columns(row)
+    if fields["tests"]:
+        columns = {
+            name: cell for name, cell in columns.items() if not _is_large_test(row, name, cell)
+        }
+    return fields | {"row": as_json_values(columns)}
+
+
+def _question_and_gold(row: RawRow) -> dict[str, Any]:
     """Return the question, answer, domain and tests of one row."""
     choices = read_choices(row)
     unit = read_unit(row)
@@ -30,9 +57,7 @@ def problem_from_row(row: RawRow) -> dict[str, Any]:
     tests = read_tests(row)
     if tests:
         question += example_test(row) + starter_code(row, question, tests)
-        return check_storable(
-            {"question": question, "answer": "", "domain": "code", "tests": tests}
-        )
+        return {"question": question, "answer": "", "domain": "code", "tests": tests}
 
     answer = read_answer(row)
     if answer is None:
@@ -50,19 +75,28 @@ def problem_from_row(row: RawRow) -> dict[str, Any]:
             '"Answer: 12". If your own reward function reads it whole, give the row a "domain" '
             'other than "math".'
         )
-    return check_storable({"question": question, "answer": answer, "domain": domain, "tests": None})
+    return {"question": question, "answer": answer, "domain": domain, "tests": None}
 
 
 def task_from_row(row: RawRow) -> dict[str, Any]:
     """Return an environment's problem. Only its question is shown, and `reset` may supply that."""
     _refuse_summary_row(row)
-    # curate.py writes such a problem with its original columns under "row".
-    is_curated = row.get("domain") == "environment" and "row" in row
+    question = with_instruction(row, question_as_written(row))
+    fields = {"question": question, "answer": str(row.get("answer", "")), "domain": "environment"}
+    return check_storable(fields | {"row": _original_columns(row), "system": read_system(row)})
+
+
+def _original_columns(row: RawRow) -> dict[str, Any]:
+    """Return a row's columns, named as they were written. curate.py keeps those under "row"."""
+    is_curated = "domain" in row and isinstance(row.get("row"), dict)
     whole = row["row"] if is_curated else row[WHOLE_ROW]
-    answer = str(row.get("answer", ""))
-    fields = {"question": question_as_written(row), "answer": answer, "domain": "environment"}
-    named_cells = {name: whole[name] for name in whole if name}
-    return check_storable(fields | {"row": named_cells})
+    return {name: cell for name, cell in whole.items() if name}
+
+
+def _is_large_test(row: RawRow, name: str, cell: Any) -> bool:
+    """Say whether a code problem's column holds so much test data that only `tests` keeps it."""
+    holds_tests = _HOLDS_TESTS.search(name) or cell is get_field(row, "tests")
+    return bool(holds_tests) and len(str(cell)) > _MAX_TEST_CHARS
 
 
 def _refuse_summary_row(row: RawRow) -> None:

@@ -1,4 +1,4 @@
-"""Find a row's question, and write it out with its story, its choices and its unit."""
+"""Find a row's question, and write it out with its instruction, story, choices and unit."""
 
 import re
 from typing import Any
@@ -29,13 +29,14 @@ _INSTRUCTION_WORDS = ("step by step", "Remember", "*user")  # each pattern has o
 def read_question(row: RawRow, choices: list[str], unit: str) -> str:
     """Return the question as the model will see it, with these choices and this unit."""
     question = strip_instructions(question_as_written(row)).strip()
-    if not question:
+    if not question and not read_instruction(row):
         raise missing_field_error("question", row)
 
     # SVAMP and ASDiv keep the story apart from the question about it.
     story = as_text(get_field(row, "context")).strip()
     if story:
         question = f"{story} {question}"
+    question = with_instruction(row, question)
 
     for letter, choice in zip(CHOICE_LETTERS, choices, strict=False):
         question += f"\n{letter}. {choice}"
@@ -47,18 +48,50 @@ def read_question(row: RawRow, choices: list[str], unit: str) -> str:
 
 def question_as_written(row: RawRow) -> str:
     """Return a row's question. If that is a list of turns, return the user's one message."""
-    question = lookup(row, "question.stem") or get_field(row, "question")  # ARC has a stem
-    turns = parse_if_json(question)
-    if not (isinstance(turns, list) and turns and isinstance(turns[0], dict)):
-        return as_text(question)
-    asked = []
-    for turn in turns:
-        is_system = lookup(turn, "role") == "system" or lookup(turn, "from") == "system"
-        if not is_system:
-            asked.append(turn)
+    asked = [text for role, text in _turns(row) if role != "system"]
     if len(asked) != 1:
         raise ValueError(f"the prompt has {len(asked)} turns. A problem is one user message.")
-    return as_text(lookup(asked[0], "content") or lookup(asked[0], "value"))
+    return asked[0]
+
+
+def read_system(row: RawRow) -> str:
+    """Return a problem's own system message, from a column or from its list of turns, or ""."""
+    texts = [_optional_text(row, "system")]
+    texts += [text for role, text in _turns(row) if role == "system"]
+    return "\n\n".join(dict.fromkeys(text for text in texts if text.strip()))
+
+
+def read_instruction(row: RawRow) -> str:
+    """Return what Alpaca's layout keeps apart from the question: what to do with it."""
+    return strip_instructions(_optional_text(row, "instruction")).strip()
+
+
+def with_instruction(row: RawRow, question: str) -> str:
+    """Put the row's instruction before its question, unless the question has it already."""
+    instruction = read_instruction(row)
+    if instruction in question:
+        return question
+    return f"{instruction}\n\n{question}".rstrip()
+
+
+def _optional_text(row: RawRow, field: str) -> str:
+    """Return a field that most rows lack. Only text counts, and not pandas' empty cell, NaN."""
+    value = get_field(row, field)
+    return as_text(value) if isinstance(value, str) else ""
+
+
+def _turns(row: RawRow) -> list[tuple[str, str]]:
+    """Return the role and the text of each turn of a row's question. A plain text is one turn."""
+    question = lookup(row, "question.stem") or get_field(row, "question")  # ARC has a stem
+    stored_turns = parse_if_json(question)
+    if not (isinstance(stored_turns, list) and stored_turns and isinstance(stored_turns[0], dict)):
+        return [("user", as_text(question))]
+    turns = []
+    for turn in stored_turns:
+        role = lookup(turn, "role") or lookup(turn, "from")
+        text = as_text(lookup(turn, "content") or lookup(turn, "value"))
+        turns.append(("system" if role == "developer" else role, text))
+    return turns
 
 
 def strip_instructions(question: str) -> str:

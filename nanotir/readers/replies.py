@@ -72,17 +72,21 @@ def split_reply(text: str) -> list[Message]:
     """Turn a reply into messages, with each call that its text holds moved to `tool_calls`."""
     messages = []
     turn_start = 0
+    # An episode's turn ends with its call. So words between a fenced call and its output begin the
+    # next turn. Before the call, "That prints 72" would teach a model to make results up.
+    carried = ""
     for output in _OUTPUT.finditer(text, _end_of_drafts(text)):
         turn = text[turn_start : output.start()]
         if turn.strip():  # or else this is the output of a turn's second call
-            messages.append(_fenced_call_message(turn) or _tagged_call_message(turn))
+            message, carried = _split_turn(carried + turn)
+            messages.append(message)
         printed = output["fenced"] or output["tagged"] or output["cut"] or ""
         if output["indent"]:
             printed = textwrap.dedent(printed)
         messages.append({"role": "tool", "content": printed})
         turn_start = output.end()
 
-    ending = text[turn_start:]
+    ending = carried + text[turn_start:]
     if "<interpreter>" in text:  # ReTool's prompt asked for <answer> tags, and ours does not
         ending = re.sub(r"</?answer>\n?", "", ending).rstrip()
     return [*messages, _tagged_call_message(ending)]
@@ -104,19 +108,17 @@ def _end_of_drafts(text: str) -> int:
     return max(0, text.rfind("</think>", 0, calls[0].start()))
 
 
-def _fenced_call_message(turn: str) -> Message | None:
-    """Return the message of a turn whose last fence is a call. Return None for any other turn."""
+def _split_turn(turn: str) -> tuple[Message, str]:
+    """Return the message of a turn before an output, and any words after its fenced call."""
     fences = list(_PYTHON_FENCE.finditer(turn))
-    if not fences:
-        return None
-    fence = fences[-1]
-    # Words after the call are left out, as an episode's turn ends with its call.
-    after = turn[fence.end() :]
-    if "```" in after or "<tool_call>" in after:
-        return None
+    after = turn[fences[-1].end() :] if fences else ""
+    if not fences or "```" in after or "<tool_call>" in after:
+        return _tagged_call_message(turn), ""
+    fence = fences[-1]  # only the last one ran
     code = textwrap.dedent(fence["code"]) if fence["indent"] else fence["code"]
     call = {"name": "code_interpreter", "arguments": {"code": code}}
-    return call_message(turn[: fence.start()], [call])
+    words = after.replace("</code>", "").strip()
+    return call_message(turn[: fence.start()], [call]), words and f"{words}\n"
 
 
 def _tagged_calls(turn: str) -> list[re.Match[str]]:

@@ -29,7 +29,9 @@ def main() -> None:
         sys.exit(f"error: {error}")
 
     for item in items:
-        print(json.dumps(item))
+        # The source itself shows the row, and most problems have no system message.
+        hidden = ("row",) if item.get("system") else ("row", "system")
+        print(json.dumps({name: value for name, value in item.items() if name not in hidden}))
     n_trajectories = sum("messages" in item for item in items)
     n_problems = len(items) - n_trajectories
     print(f"{n_problems} problems, {n_trajectories} trajectories", file=sys.stderr)

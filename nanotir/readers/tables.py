@@ -5,12 +5,14 @@ import io
 import re
 import sys
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from .columns import KNOWN_NAMES, RawRow
 from .text import read_text
 
+_ASKING_COLUMNS = [*KNOWN_NAMES["question"], *KNOWN_NAMES["instruction"], *KNOWN_NAMES["messages"]]
 _DELIMITERS = ",;\t|"
 _MAX_HEADER_LINE = 20
 _MAX_CELL_CHARS = 2**27
@@ -44,14 +46,39 @@ _EUROPEAN_NUMBER = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+)(,\d+)?")  # 1.234,5
 _THOUSANDS_OR_FRACTION = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # 1,234
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")  # 2,5
 
+_NUMBER = re.compile(r"\s*-?[\d.,]*\d\s*")
+_NO_QUESTION = re.compile(r"\W*|\W*(text|string|str)\W*|[(\[][^\W\d]*[)\]]", re.IGNORECASE)
+
+
+class UnitsRow(dict[str, Any]):
+    """A row under the header that gives each column's unit or type, as in ",kg,(m)"."""
+
 
 def read_table(
     file: Path, named_columns: dict[str, str]
 ) -> Iterator[tuple[str, RawRow | ValueError]]:
-    """Yield the place and the content of each row under the header, except for empty rows.
+    """Give the place and the content of each row under the header, except for empty rows.
 
     A row or an answer that cannot be read is a ValueError.
     """
+    rows = _read_rows(file, named_columns)
+    top = list(islice(rows, 2))
+    readable = [row for _, row in top if isinstance(row, dict)]
+    if [_has_data(row, named_columns) for row in readable] == [False, True]:
+        top[0] = top[0][0], UnitsRow(readable[0])
+    return chain(top, rows)
+
+
+def _has_data(row: RawRow, named_columns: dict[str, str]) -> bool:
+    """Say whether a row has a question or a number, which a row of units has not."""
+    names = [*_ASKING_COLUMNS, named_columns.get("question", "question")]
+    has_question = not all(_NO_QUESTION.fullmatch(str(row.get(name, ""))) for name in names)
+    return has_question or any(_NUMBER.fullmatch(str(cell)) for cell in row.values())
+
+
+def _read_rows(
+    file: Path, named_columns: dict[str, str]
+) -> Iterator[tuple[str, RawRow | ValueError]]:
     csv.field_size_limit(_MAX_CELL_CHARS)
     text = read_text(file)
     lines = io.StringIO(text, newline=None)
@@ -100,7 +127,7 @@ def _find_header(
 
     The header is the first line to name a question column, so a title may stand above it.
     """
-    wanted = {*KNOWN_NAMES["question"], *KNOWN_NAMES["messages"], *named_columns.values()}
+    wanted = {*_ASKING_COLUMNS, *named_columns.values()}
     for number, line in enumerate(islice(lines, _MAX_HEADER_LINE), 1):
         splits = {}
         for delimiter in _DELIMITERS:

@@ -1,16 +1,30 @@
 """Which problems a run trains on, and which it holds out for evaluation."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import fields
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import fields, replace
+from itertools import compress
 from pathlib import Path
 
 from nanotir.chat import Chat
 from nanotir.console import report_selection
 from nanotir.data import Problem, Trajectory, choose_problems
 from nanotir.files import read_json_lines
-from nanotir.readers.overlap import identity, inner_keys, is_among, question_key, squeezed
+from nanotir.readers.overlap import (
+    A_TWIN,
+    Twins,
+    group_repeats,
+    identity,
+    inner_keys,
+    is_among,
+    keys_of_each,
+    known_by,
+    question_key,
+    question_keys,
+    squeezed,
+    without_twins,
+)
+from nanotir.readers.questions import read_instruction
 from nanotir.recipes import Config
 from nanotir.run.folder import RunFolder
 
@@ -21,23 +35,6 @@ _FEWEST_HELD_OUT = 5
 _MOST_HELD_OUT = 200
 
 
-def question_keys(problems: list[Problem]) -> set[str]:
-    """Return the keys by which training data is checked against these evaluation problems."""
-    return set().union(*_keys_of_each(problems))
-
-
-def _keys_of_each(problems: list[Problem]) -> list[set[str]]:
-    """A problem is known by its identity, and by its question too if no other has that."""
-    counts = Counter(problem.question for problem in problems)
-    keys = []
-    for problem in problems:
-        texts = {identity(problem)}
-        if counts[problem.question] == 1:
-            texts.add(problem.question)
-        keys.append({question_key(text) for text in texts})
-    return keys
-
-
 def _question_hashes(questions: Iterable[str]) -> set[str]:
     """Return the hashes by which a saved model knows its training questions."""
     return {_hash(key) for question in questions for key in inner_keys(question)}
@@ -45,8 +42,7 @@ def _question_hashes(questions: Iterable[str]) -> set[str]:
 
 def rl_hashes(problems: list[Problem]) -> set[str]:
     """Return the hashes of the problems that RL may train on."""
-    texts = [text for problem in problems for text in {problem.question, identity(problem)}]
-    return _question_hashes(texts)
+    return _question_hashes(text for problem in problems for text in known_by(problem))
 
 
 def sft_hashes(trajectories: list[Trajectory], held_out: set[str]) -> set[str]:
@@ -56,19 +52,22 @@ def sft_hashes(trajectories: list[Trajectory], held_out: set[str]) -> set[str]:
     return _question_hashes(question for question in questions if not is_among(question, held_out))
 
 
-def _unseen(problems: list[Problem], seen: set[str]) -> list[Problem]:
-    """Return the problems that have none of these hashes."""
-    pairs = zip(problems, _keys_of_each(problems), strict=True)
-    return [problem for problem, keys in pairs if seen.isdisjoint(map(_hash, keys))]
+def _are_unseen(problems: list[Problem], seen: Set[str]) -> Iterator[bool]:
+    """Say of each problem whether it has none of these hashes."""
+    for problem, keys in zip(problems, keys_of_each(problems), strict=True):
+        if problem.domain == "environment":  # with another seed, its question is a new problem
+            keys = {question_key(identity(problem))}
+        yield seen.isdisjoint(map(_hash, keys))
 
 
 def unseen_sets(sets: _Sets, model: str, seen: set[str]) -> _Sets:
     """Leave out of each evaluation set the questions that `model` has `seen`, and say so."""
     kept_sets = {}
     for name, problems in sets.items():
-        kept = _unseen(problems, seen)
+        kept = list(compress(problems, _are_unseen(problems, seen)))
         if len(kept) < len(problems):
-            count = f"{len(problems) - len(kept)} of the {len(problems)} problems in {name}"
+            total = len(group_repeats(problems))
+            count = f"{total - len(group_repeats(kept))} of the {total} problems in {name}"
             print(f"{model} was trained on {count}, so those are not held out.")
         if sum(map(_has_only_visible_tests, kept)) > len(kept) / 2:
             name += " (sample tests only, so not the benchmark's score)"
@@ -106,30 +105,87 @@ def split_problems(
         question = cfg.phrase(problem.question, problem.domain)
         return len(chat.prompt(question, problem.system)) > cfg.max_prompt_tokens
 
-    chosen, dropped = choose_problems(problems, question_keys(held_out), is_too_long)
-    report_selection(f"Problems in {cfg.problems}", len(chosen), dropped)
+    is_old = _began_without_twins(folder)
+    if is_old:
+        problems = [_as_read_before(problem) for problem in problems]
+
+    keys = question_keys(held_out)
+    distinct, dropped = choose_problems(problems, keys, is_too_long)
+    chosen = _without_questions(distinct, keys) if is_old else without_twins(distinct, held_out)
+    dropped[A_TWIN] = len(distinct) - len(chosen)
+    report_selection(f"Problems in {cfg.problems}", len(chosen), +dropped)
     if not cfg.hold_out:
         return chosen, []
+
     held_out_part = read_stored_problems(folder.path / "held_out.jsonl")  # a run keeps its split
     if not held_out_part:
-        held_out_part = _draw_tenth(_unseen(chosen, folder.trained_on), cfg.problems)
-    trained_part, _ = choose_problems(chosen, question_keys(held_out_part))
+        held_out_part = _draw_tenth(chosen, cfg.problems, folder.trained_on, with_twins=not is_old)
+    keys = question_keys(held_out_part, [] if is_old else chosen)
+    trained_part, _ = choose_problems(chosen, keys)
+    if is_old:
+        trained_part = _without_questions(trained_part, keys)
+    if held_out_part:
+        _report_split(len(chosen), len(held_out_part), len(trained_part), cfg.problems)
     return trained_part, held_out_part
 
 
-def _draw_tenth(problems: list[Problem], source: str) -> list[Problem]:
-    """Choose the problems to hold out: a tenth of them, within bounds, or none of too few."""
-    if len(problems) < _FEWEST_TO_SPLIT:
-        print(
-            f"Nothing is evaluated: {source} has under {_FEWEST_TO_SPLIT} problems that are new to "
-            "the model, too few to hold some out. Pass --eval-problems FILE for a score."
-        )
-        return []
+def _draw_tenth(
+    problems: list[Problem], source: str, seen: Set[str] = frozenset(), with_twins: bool = True
+) -> list[Problem]:
+    """Choose the problems to hold out: a tenth of them, within bounds, or none of too few.
 
-    count = min(max(len(problems) // 10, _FEWEST_HELD_OUT), _MOST_HELD_OUT)
-    print(
-        f"Held out {count} of the {len(problems)} problems in {source}, for evaluation. To train "
-        "on all of them, pass --eval-problems FILE or --eval-problems None."
-    )
+    A problem is held out with all its twins, and only if the model has `seen` none of them.
+    """
     # The draw is not by --seed, so that runs can be compared.
-    return sorted(problems, key=lambda problem: _hash(question_key(identity(problem))))[:count]
+    problems = sorted(problems, key=lambda problem: _hash(question_key(identity(problem))))
+    free = {place for place, is_new in enumerate(_are_unseen(problems, seen)) if is_new}
+    count = min(max(len(free) // 10, _FEWEST_HELD_OUT), _MOST_HELD_OUT)
+    drawn: list[int] = []
+    if len(free) >= _FEWEST_TO_SPLIT:
+        twins = Twins(problems)
+        for place in sorted(free):
+            if place in free and len(drawn) < count:
+                family = twins.family(place) if with_twins else {place}
+                if family <= free and len(drawn) + len(family) <= count:
+                    drawn += sorted(family)
+                free -= family
+    if not drawn:
+        print(
+            f"Nothing is evaluated: {source} has under {_FEWEST_TO_SPLIT} different problems that "
+            "are new to the model, too few to hold some out. Pass --eval-problems FILE for a score."
+        )
+    return [problems[place] for place in drawn]
+
+
+def _report_split(total: int, held_out: int, trained: int, source: str) -> None:
+    """Account for every problem: it is held out, trained on, or holds a held-out question."""
+    left_out = total - held_out - trained
+    others = f" {left_out} more contain a held-out question, and are left out." if left_out else ""
+    print(
+        f"Held out {held_out} of the {total} problems in {source}, for evaluation.{others} The "
+        f"other {trained} are for training. To train on all of them, pass --eval-problems FILE or "
+        "--eval-problems None."
+    )
+
+
+def _began_without_twins(folder: RunFolder) -> bool:
+    """Say whether a resumed run began before twins were known, and mark any other run.
+
+    RL draws problems by their places in the pool, so such a run must go on with the pool it had.
+    """
+    if folder.saved and "pool" not in folder.saved["data"]:
+        return True
+    folder.digests["pool"] = "without twins"  # this goes into config.json
+    return False
+
+
+def _as_read_before(problem: Problem) -> Problem:
+    """Return a problem as such a run read it, without its system message and its instruction."""
+    columns = {name.strip().lower(): cell for name, cell in (problem.row or {}).items()}
+    question = problem.question.removeprefix(f"{read_instruction(columns)}\n\n")
+    return replace(problem, question=question, system="")
+
+
+def _without_questions(problems: list[Problem], keys: set[str]) -> list[Problem]:
+    """Leave out what such a run did: also an environment's other rows with a held-out question."""
+    return [problem for problem in problems if not is_among(problem.question, keys)]
