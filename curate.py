@@ -107,7 +107,10 @@ def _add_sampling_flags(command: argparse.ArgumentParser, default_k: int) -> Non
 
 def _add_server_flags(command: argparse.ArgumentParser) -> None:
     """Add the flags of `collect` for a teacher that runs on a server."""
-    flags = command.add_argument_group("a teacher on a server, whose key is in OPENAI_API_KEY")
+    flags = command.add_argument_group(
+        "a teacher on a server",
+        "OPENAI_API_KEY is sent only to OpenAI, or to the server that OPENAI_BASE_URL names.",
+    )
     flags.add_argument(
         "--base-url",
         metavar="URL",

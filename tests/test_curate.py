@@ -83,7 +83,8 @@ def test_a_named_call_is_written_as_the_model_made_it(tiny_model, sandbox):
 
     episode = episode_with({"item": "pen"})
     assert _why_not_imitated(episode) is None
-    assert chat.encode(_messages(Problem("Q?", "42"), episode)) == (episode.tokens, episode.mask)
+    messages = _messages(Problem("Q?", "42"), episode, Config())
+    assert chat.encode(messages) == (episode.tokens, episode.mask)
     assert _why_not_imitated(episode_with(["pen"])) == "a malformed call"
 
 
@@ -328,6 +329,55 @@ def test_a_mix_reads_back_as_it_was(run, tmp_path):
     run("curate.py", "mix", "a=b.jsonl=3", "p.jsonl", "--out", "m.jsonl")
     mixed, original = load_problems("m.jsonl"), load_problems("p.jsonl")
     assert sorted(mixed, key=repr) == sorted(original, key=repr)
+
+
+FULL_ROW = {"system": "Be exact.", "instruction": "Multiply.", "input": "6, 7", "Answer": 42}
+FULL_ROW |= {"Forbidden": ["guess"]}
+
+
+def test_a_row_survives_mix_after_mix(run, tmp_path):
+    write_jsonl(tmp_path / "0", [FULL_ROW])
+    for number in range(2):
+        run("curate.py", "mix", number, "--eval-problems", "None", "--out", number + 1)
+        (problem,) = load_problems(str(number + 1))
+        assert problem == Problem("Multiply.\n\n6, 7", "42", system="Be exact.")
+        assert problem.row == FULL_ROW
+
+
+@fenced
+def test_filter_and_collect_keep_the_row(run, taught, tmp_path):
+    row = {"question": "Q?", "answer": 42, "Level": 3}
+    flags = ["--model", taught[0], "--k", 16, *EPISODES]
+    run(
+        "curate.py",
+        "filter",
+        *flags,
+        "--problems",
+        write_jsonl(tmp_path / "p", [row]),
+        "--out",
+        "f",
+    )
+    assert load_problems("f")[0].row == row
+    run("curate.py", "collect", *flags, "--problems", "f", "--out", "c")
+    assert read_jsonl("c")[0]["row"] == row
+
+
+def test_rank_and_stitch_keep_the_other_columns_and_the_system_message(run, tmp_path):
+    row = {"system": "Be exact.", "question": "Q", "response": "6*7 = 42. \\boxed{42}", "Level": 3}
+    run("curate.py", "stitch", "--trajectories", write_jsonl(tmp_path / "t", [row]), "--out", "0")
+    for number in range(2):
+        run("curate.py", "rank", "--trajectories", number, "--top", 1, "--out", number + 1)
+    (ranked,) = read_jsonl("2")
+    assert [ranked] == read_jsonl("1") and ranked["Level"] == 3
+    assert [turn["role"] for turn in ranked["messages"][:4]] == "system user assistant tool".split()
+
+
+def test_mix_tells_an_environments_rows_apart_by_their_seeds(run, tmp_path):
+    write_jsonl(tmp_path / "p", [{"question": "Go.", "seed": seed} for seed in (1, 2, 2, 3)])
+    write_jsonl(tmp_path / "e", [{"question": "Go.", "seed": 3}])
+    environment = f"{ROOT}/samples/orders.py:Orders"
+    run("curate.py", "mix", "p", "--eval-problems", "e", "--environment", environment, "--out", "m")
+    assert sorted(one.row["seed"] for one in load_problems("m", for_environment=True)) == [1, 2]
 
 
 @pytest.mark.parametrize(

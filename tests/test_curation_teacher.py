@@ -148,6 +148,23 @@ def saved_tries(folder):
     return len(read_jsonl(folder / "out.partial")) - 1
 
 
+def test_a_problems_system_message_reaches_the_teacher_and_the_student(
+    server, run, tiny_model, tmp_path
+):
+    flags = collect_flags(server, tmp_path)
+    rows = [{"system": text, "question": "Q?", "answer": 42, "id": 7} for text in ("One.", "Two.")]
+    write_jsonl(tmp_path / "p.jsonl", rows)
+    run("curate.py", *flags, "--system-prompt", "Use Python.")
+    sent = {request["messages"][0]["content"] for request in server.requests}
+    assert sent == {"Use Python.\n\nOne.", "Use Python.\n\nTwo."}
+    assert [row["row"] for row in read_jsonl("c")] == rows
+
+    chat = Chat(tiny_model, "hermes", "Use Python.")
+    tokens, _ = chat.encode(load_trajectories("c")[0].messages)
+    prompt = chat.prompt("Q?", "One.")
+    assert tokens[: len(prompt)] == prompt
+
+
 def test_the_command_keeps_rows_that_train_and_counts_the_rest(
     server, run, tiny_model, tmp_path, capsys
 ):

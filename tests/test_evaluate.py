@@ -67,6 +67,45 @@ def test_scores(chat, sandbox):
     assert [record["correct"] for record in records] == [True] * 3 + [False] * 5
 
 
+def scored(chat, sandbox, problems, answers, **settings):
+    scripts = [[f"\\boxed{{{answer}}}{END}"] for answer in answers]
+    agent = Agent(chat, ScriptedSampler(chat, scripts), sandbox, 500, 2)
+    return evaluate(agent, {"one": problems}, Config(**settings), "test")[0]
+
+
+def test_repeated_rows_are_more_samples_of_one_problem(chat, sandbox):
+    problems = [Problem(question, "7") for question in ("A b?", "C?", "a  B?", "D?", "A b?")]
+    answers = [7, 7] + [5, 5] + [5, 5] + [7, 5]  # "D?" is over the limit
+    scores = scored(chat, sandbox, problems, answers, eval_k=2, eval_limit=2)
+    assert (scores["problems"], scores["k"], scores["avg"]) == (2, 2, 0.25)  # 3 of 6, and 0 of 2
+    assert scores["pass"] == pytest.approx((1 - 3 / 15) / 2)
+    assert scores["maj"] == pytest.approx((1 + 0 + 0.5) / 3 / 2)
+    assert scores["interval"] == accuracy_interval([0.5, 0]) and "score" not in scores
+
+
+def test_evenly_repeated_rows_give_pass_at_more_samples(chat, sandbox):
+    scores = scored(chat, sandbox, [Problem("Q?", "7")] * 4, [7, 5, 5, 5])
+    assert scores["pass_at"] == {"1": 0.25, "2": 0.5, "4": 1}
+
+
+@pytest.mark.parametrize(
+    "answers, means",
+    [
+        ([0.5, 0.25, 0.75], [0.375, 0.75]),
+        ([0.5, "x", 0.75], [-0.25, 0.75]),  # a failure gets --wrong-reward,
+        ([-9, "x", -5], [-9, -5]),  # or the lowest score, if that is lower
+    ],
+)
+def test_the_mean_score_is_by_problem_and_no_failure_raises_it(
+    chat, sandbox, tmp_path, answers, means
+):
+    (tmp_path / "own.py").write_text("def f(problem, episode): return float(episode.reply[7:-1])")
+    problems = [Problem(question, "7") for question in "AAB"]
+    scores = scored(chat, sandbox, problems, answers, reward_function=f"{tmp_path}/own.py:f")
+    assert scores["score"] == scores["sets"]["one"]["score"] == fmean(means)
+    assert scores["score_interval"] == means
+
+
 def test_the_vote_follows_a_reward_function_that_refuses_the_gold_answer(chat, sandbox, tmp_path):
     (tmp_path / "mine.py").write_text("def score(problem, episode): return 'so' in episode.reply")
     for replies, expected in ((["7"], 0), (["7", "7", "so 7"], 0), (["7", "so 7", "so 5"], 1)):

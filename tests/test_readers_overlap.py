@@ -1,10 +1,10 @@
-"""Repeated and held-out questions are recognised."""
+"""Repeated, reworded and held-out questions are recognised."""
 
 import pytest
 from helpers import verl_row, write_jsonl
 
 from nanotir.data import Problem, choose_problems, load_problems
-from nanotir.readers.overlap import is_among, question_key
+from nanotir.readers.overlap import group_repeats, is_among, question_key, without_twins
 from nanotir.recipes import get_recipe
 
 
@@ -47,3 +47,37 @@ def test_a_held_out_question_is_known_inside_instructions(wrapped):
     assert is_among(wrapped.format(question), {question_key(question)})
     assert is_among(wrapped.format(question), {question_key(question + " Think step by step.")})
     assert not is_among(wrapped.format(question), {question_key(question.replace("3", "4"))})
+
+
+HENS = Problem("Ann has 3 hens, and each hen lays 1,200 eggs. How many eggs does Ann get?", "3600")
+
+
+@pytest.mark.parametrize(
+    "question, answer, is_twin",
+    [
+        ("ann has 3.0 hens and each hen lays 1200 eggs how many eggs does ann get", "3600", True),
+        ("Bo has 3 hens, and each hen lays 1,200 eggs. What is the total?", "3600", True),
+        (
+            "Ann has 4 hens, and each hen lays 1,200 eggs. How many eggs does Ann get?",
+            "4800",
+            False,
+        ),
+        ("How many seconds are there in an hour?", "3600", False),
+    ],
+)
+def test_a_twin_has_the_same_answer_and_most_of_the_words(question, answer, is_twin):
+    assert bool(without_twins([Problem(question, answer)], [HENS] * 32)) != is_twin
+
+
+def test_a_shared_instruction_makes_no_twins_and_hides_none():
+    asked = "Say whether the number below is even. Reply with one word and nothing else. "
+    pool = [Problem(f"{asked}{2 * n}", "yes") for n in range(50)]
+    held_out = [Problem(f"{asked}1000", "yes"), Problem(asked.replace(".", ";") + "0", "yes")]
+    assert without_twins(pool, held_out) == pool[1:]
+
+
+def test_another_system_message_or_seed_makes_another_problem():
+    problems = [Problem("Add 7 and 7.", "16", system=f"Base {base}.") for base in (8, 9, 8)]
+    problems += [Problem("Go.", "", "environment", row={"seed": seed}) for seed in (1, 2, 1)]
+    assert group_repeats(problems) == [[0, 2], [1], [3, 5], [4]]
+    assert without_twins(problems[3:4], problems[4:5])

@@ -34,17 +34,34 @@ def load(tmp_path):
 @pytest.mark.parametrize(
     "middle",
     [
-        "```python\n6*7\n```\nThat prints 42:\n```output\n42\n```\n",
         "```py\n6*7\n```\n\nOutput:\n```\n42\n```\n",
         "```python\n6*7```\n```Output\n42```\n",
         "  ```python\n  6*7\n  ```\n  ```output\n  42\n  ```\n",
-        "<code>\n```python\n6*7\n```\n</code>\nRunning.\n<interpreter>42</interpreter>\n",
+        "<code>\n```python\n6*7\n```\n</code>\n<interpreter>42</interpreter>\n",
         tagged("6*7") + "\n<tool_response>\n42\n</tool_response>\n",
         tagged("6*7") + "\n```output\n42\n```\n",
     ],
 )
 def test_a_call_and_its_output(load, middle):
     assert load(f"Try.\n{middle}Done") == [call_message("Try.", "6*7"), OUTPUT, DONE]
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "```python\n6*7\n```\nThat prints:\n```output\n42\n```\n",
+        "<code>\n```python\n6*7\n```\n</code>\nThat prints:\n<interpreter>42</interpreter>\n",
+    ],
+)
+def test_words_between_a_call_and_its_output_begin_the_next_turn(load, middle):
+    calls = [
+        call_message("Try.", "6*7"),
+        OUTPUT,
+        call_message("That prints:\nAgain.", "6*7"),
+        OUTPUT,
+    ]
+    ending = {"role": "assistant", "content": "That prints:\nDone"}
+    assert load(f"Try.\n{middle}Again.\n{middle}Done") == [*calls, ending]
 
 
 def test_only_the_last_fence_before_an_output_ran(load):

@@ -2,13 +2,15 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
-from helpers import read_jsonl, trajectory, write_jsonl
+from helpers import ROOT, read_jsonl, trajectory, write_jsonl
 
-from nanotir.data import Problem
-from nanotir.recipes import get_recipe
-from nanotir.run.held_out import _draw_tenth
+from nanotir.data import Problem, load_problems
+from nanotir.recipes import Config, get_recipe
+from nanotir.run.folder import RunFolder
+from nanotir.run.held_out import _draw_tenth, rl_hashes, split_problems, unseen_sets
 from nanotir.train import train
 
 QUICK = "--size smoke --sampler transformers --max-response-tokens 4 --overlong-buffer 0".split()
@@ -52,6 +54,7 @@ def test_a_resumed_run_keeps_its_split_if_the_rule_changes(run, tiny_model, tmp_
     before = read_jsonl(tmp_path / "run" / "held_out.jsonl")
     monkeypatch.setattr("nanotir.run.held_out._FEWEST_HELD_OUT", 30)
     run("train.py", *flags, "--out", "run", "--steps", 2)
+    assert "pool" in json.loads((tmp_path / "run" / "config.json").read_text())["data"]
     assert len(before) == 6 and read_jsonl(tmp_path / "run" / "held_out.jsonl") == before
 
 
@@ -130,3 +133,87 @@ def test_no_later_score_calls_a_training_question_held_out(tiny_model, tmp_path,
     seen = problems_file(tmp_path / "seen.jsonl", QUESTIONS[:2])
     run("evaluate.py", "--model", "b/model", "--problems", seen, "--out", "d")
     assert "seen.jsonl (trained on)" in capsys.readouterr().out
+
+
+@pytest.fixture
+def split(tmp_path):
+    """Split problems as a run in tmp_path/run does, with a part held out unless a set is given."""
+
+    def split(problems, held_out=()):
+        cfg = Config(hold_out=not held_out)
+        chat = SimpleNamespace(prompt=lambda *_: [])
+        with RunFolder(str(tmp_path / "run"), "", script="train") as folder:
+            return split_problems(problems, list(held_out), chat, cfg, folder)
+
+    return split
+
+
+def stories(count):
+    """Return each problem in three wordings, of which only the middle one is like both others."""
+    problems = []
+    for n in range(count):
+        words = [f"{n}{letter}" for letter in "abcdefghijkl"]
+        problems += [Problem(" ".join(words[i : i + 6]), str(n)) for i in (0, 2, 4)]
+    return problems
+
+
+def test_twins_stay_on_one_side_and_no_row_is_lost(split):
+    trained, held_out = split(stories(100))
+    assert (len(trained), len(held_out)) == (270, 30)
+    assert {one.answer for one in trained}.isdisjoint(one.answer for one in held_out)
+
+
+def test_the_twins_of_an_evaluation_set_are_dropped_and_counted(split, capsys):
+    first, _, last, *others = stories(2)
+    assert split(stories(2), [first])[0] == [last, *others]
+    counts = "kept 4 of 6; dropped 1 (in an evaluation set); dropped 1 (nearly one in an evaluation"
+    assert counts in capsys.readouterr().out
+
+
+def test_a_row_that_contains_a_held_out_question_is_counted(split, capsys):
+    problems = [Problem(f"Double {n}.", str(2 * n)) for n in range(100)]
+    problems += [Problem(f"Double {n}. Then add 1.", str(2 * n + 1)) for n in range(100)]
+    trained, held_out = split(problems)
+    assert len(held_out) == 20 and len(trained) < 180
+    assert f"{180 - len(trained)} more contain a held-out question" in capsys.readouterr().out
+
+
+def tasks(seeds):
+    rows = [{"question": f"Open door {n}.", "seed": seed} for n in range(60) for seed in seeds]
+    return [Problem(row["question"], "", "environment", row=row) for row in rows]
+
+
+def test_an_environments_other_seeds_are_other_problems(split):
+    assert [len(part) for part in split(tasks(range(5)))] == [270, 30]
+    assert len(split(tasks(range(5)), tasks([9]))[0]) == 300
+    assert len(split(tasks(range(5)), tasks([4]))[0]) == 240
+    sets = {"new": tasks([9]), "old": tasks([4])}
+    assert list(unseen_sets(sets, "model", rl_hashes(tasks(range(5))))) == ["new"]
+
+
+def test_the_hashes_are_those_of_released_models():
+    task = Problem("Go.", "", "environment", row={"question": "Go.", "seed": 1})
+    seen = {"c9c96f5a5f10", "450943baec61"}
+    assert not unseen_sets({"both": [Problem("What is $2+3$?", "5"), task]}, "model", seen)
+
+
+def test_a_run_of_an_earlier_release_keeps_its_pool(split, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "config.json").write_text('{"script": "train", "data": {}}')
+    assert len(split(stories(2), stories(2)[:1])[0]) == 5
+    trained, held_out = split(stories(100))  # sft.py stores no split, and draws it again
+    assert not {one.answer for one in trained}.isdisjoint(one.answer for one in held_out)
+
+    write_jsonl(tmp_path / "run" / "held_out.jsonl", [vars(tasks([0])[0])])
+    assert len(split(tasks(range(5)))[0]) == 295  # it left out the other seeds of that question
+    rows = [{"system": s, "Instruction": s, "input": "2", "answer": 1} for s in ("Halve.", "Log.")]
+    assert split(load_problems(write_jsonl(tmp_path / "p", rows)))[0] == [Problem("2", "1")]
+
+
+@pytest.mark.parametrize("prefix", ["", "arithmetic_", "shop_", "orders_"])
+def test_the_sample_pools_keep_their_size(split, prefix):
+    pool, held_out = (
+        load_problems(ROOT / f"samples/{prefix}{name}.jsonl", for_environment=prefix == "orders_")
+        for name in ("train", "test")
+    )
+    assert split(pool, held_out)[0] == pool
