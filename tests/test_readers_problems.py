@@ -124,3 +124,8 @@ def test_a_row_of_units_is_no_problem(tmp_path, capsys, units, for_environment):
 def test_an_environments_first_row_needs_no_question_or_no_number(tmp_path, rows):
     (tmp_path / "p.csv").write_text(f"question,level\n{rows}\n")
     assert len(load_problems(tmp_path / "p.csv", for_environment=True)) == 2
+
+
+def test_a_total_under_the_instructions_is_no_problem(tmp_path):
+    (tmp_path / "p.csv").write_text("instruction,input,answer\nHalve it.,8,4\nTotal,,4\n")
+    assert load_problems(tmp_path / "p.csv", skip_bad_rows=True) == [Problem("Halve it.\n\n8", "4")]

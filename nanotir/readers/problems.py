@@ -101,7 +101,7 @@ def _is_large_test(row: RawRow, name: str, cell: Any) -> bool:
 
 def _refuse_summary_row(row: RawRow) -> None:
     """Raise a ValueError for the row of totals under a spreadsheet's problems."""
-    label = get_field(row, "question")
+    label = get_field(row, "question") or get_field(row, "instruction")
     if isinstance(label, str) and label.strip().isdigit():  # a count, with the label further left
         label = next(iter(row.values()))
     if isinstance(label, str) and _SUMMARY_LABEL.fullmatch(label.strip()):
