@@ -102,14 +102,13 @@ def _marks(problem: Any) -> Seen:
 
 
 def group_repeats(problems: Sequence[Any]) -> list[list[int]]:
-    """Return the places of each distinct `Problem` in a list. For A, B, A: [[0, 2], [1]]."""
-    first_with: dict[tuple[str, ...], int] = {}
+    """Return the places of each distinct `Problem` in a list. For A, B, A: [[0, 2], [1]].
+
+    Rows whose answers differ stay apart, since their episodes are not graded alike.
+    """
     places = defaultdict(list)
     for place, problem in enumerate(problems):
-        marks = _marks(problem)
-        first = min(first_with.get(mark, place) for mark in marks)
-        first_with |= dict.fromkeys(marks, first)
-        places[first].append(place)
+        places[question_key(identity(problem)), problem.answer].append(place)
     return list(places.values())
 
 
