@@ -472,11 +472,14 @@ def resolve_again(
     problems: Sequence[Any] = (),
     resumed: Settings | None = None,
     weight_rms: float | None = None,
+    of_model: Settings | None = None,
 ) -> Config:
     """Resolve `cfg` once more, with what is known only after the user's files have been read."""
     recipe = RECIPES.get(cfg.recipe, RECIPES["demo"])
     given = as_flags(cfg, recipe)
-    return resolve(recipe, given, problems=problems, resumed=resumed, weight_rms=weight_rms)
+    return resolve(
+        recipe, given, of_model=of_model, problems=problems, resumed=resumed, weight_rms=weight_rms
+    )
 
 
 def lr_rule(cfg: Config) -> dict[str, float]:

@@ -422,6 +422,7 @@ def test_a_stopped_command_resumes_and_never_stores_credentials(
 
 def test_a_wrong_key_stops_at_once_with_one_line(server, run, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY + "\n")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     server.otherwise = lambda request: fails(401, f"Incorrect API key provided:\n{KEY}")
     with pytest.raises(SystemExit) as stop:
         run("curate.py", *collect_flags(server, tmp_path, *"ABC"), "--sampler-batch", 1)
@@ -433,6 +434,7 @@ def test_a_wrong_key_stops_at_once_with_one_line(server, run, tmp_path, monkeypa
 
 def test_credentials_reach_the_server_and_no_file(server, ask, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     ask("A")
     ask("A", "B", url=server.url.replace("//", f"//me:{KEY}@") + f"?key={KEY}")
     basic = base64.b64encode(f"me:{KEY}".encode()).decode()

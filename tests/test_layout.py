@@ -11,8 +11,8 @@ LESSON = "train data sft rollout sandbox reward grpo_tcr".split()
 SOURCES = [file for file in PACKAGE.rglob("*.py") if "samples" not in file.parts]
 # Each part imports only from its own line and from those above it.
 LAYERS = [
-    "errors stopping files ranks hardware process_group model_checks packing isolation graders "
-    "readers grpo_tcr sandbox data reward chat sampler policy __init__",
+    "errors stopping stand_in files ranks hardware process_group model_checks packing isolation "
+    "graders readers grpo_tcr sandbox data reward chat sampler policy __init__",
     "recipes settings console migration user tools rollout",
     "rl",
     "variants",
@@ -68,4 +68,5 @@ def test_imports_form_no_circle():
 
 def test_only_commands_read_the_command_line():
     readers = {file.stem for file in SOURCES if "sys.argv" in file.read_text()}
-    assert readers <= {"train", "sft", "sandbox", "__main__", "script"}  # the last only sets it
+    commands = {"train", "sft", "sandbox", "stand_in", "__main__"}
+    assert readers <= commands | {"script"}  # which only sets it

@@ -224,7 +224,7 @@ def test_a_mean_score_and_what_sft_did_are_shown(folder, tmp_path):
     scores["rl"] |= {"score": 0.625, "score_interval": [0.5, 0.75]}
     (run / "eval.json").write_text(json.dumps(scores))
     held_out = {"trajectories": 4, "before": 0.5, "after": 1.25}
-    (run / "sft.json").write_text(json.dumps({"losses": [1, 0.5], "held_out": held_out}))
+    (run / "sft_held_out.json").write_text(json.dumps(held_out))
     page = write_report([run]).read_text()
     assert "mean score 0.625 (0.5 to 0.75)" in page
     assert "SFT did harm" in page and "rose from 0.50 to 1.25" in page and "--sft-lr" in page

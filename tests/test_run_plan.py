@@ -50,7 +50,7 @@ def test_trajectories_alone_give_sft_alone(run, tiny_model, trajectories, tmp_pa
         assert "SFT sees 4 of the 4 (100%)" in printed
         assert "RL is skipped" in printed and "Evaluation is skipped" in printed
     written = {path.name for path in (tmp_path / "out").iterdir()}
-    assert {"sft", "sft.json", "report.html"} <= written
+    assert {"sft", "sft_metrics.jsonl", "report.html"} <= written
     assert not written & {"model", "metrics.jsonl", "eval.json"}
 
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import plain_logprobs, trajectory, write_jsonl
+from helpers import plain_logprobs, read_jsonl, trajectory, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from nanotir.chat import Chat
@@ -32,7 +32,7 @@ def test_sft_then_evaluate_then_collect(run, tiny_model, tmp_path):
     flags = ["--model", "a/sft", "--k", 2, "--eval-temperature", 0]
     run("evaluate.py", *flags, "--problems", one, two, "--out", "b")
     scores = json.loads((tmp_path / "b" / "eval.json").read_text())
-    assert (scores["avg"], scores["problems"]) == (pytest.approx(2 / 3), 3)
+    assert (scores["avg"], scores["problems"]) == (0.5, 2)
     assert [own["avg"] for own in scores["sets"].values()] == [1, 0.5]
 
     collect = ["collect", "--model", "a/sft", "--problems", two, "--out", "c.jsonl"]
@@ -104,8 +104,9 @@ def test_sft_shows_whether_it_helped(run, tiny_model, tmp_path, capsys, lr, help
     flags = ["--sft-lr", lr, "--dtype", "float32", "--out", "out"]
     run("sft.py", "--model", tiny_model, "--trajectories", file, *flags)
     printed = capsys.readouterr().out
-    result = json.loads((tmp_path / "out/sft.json").read_text())
-    assert len(result["losses"]) == 3 and "18 of the 18" in printed
+    result = json.loads((tmp_path / "out/sft_held_out.json").read_text())
+    assert [line["step"] for line in read_jsonl(tmp_path / "out/sft_metrics.jsonl")] == [1, 2, 3]
+    assert "18 of the 18" in printed
 
     cfg = get_recipe(model=tiny_model, trajectories="mine")
     examples = make_examples(rows, Chat(tiny_model, **cfg.prompting()), set(), cfg)
@@ -114,11 +115,9 @@ def test_sft_shows_whether_it_helped(run, tiny_model, tmp_path, capsys, lr, help
         model = AutoModelForCausalLM.from_pretrained(folder).eval()
         losses = []
         for example in held_out:
-            logprobs = plain_logprobs(model, example["tokens"]).tolist()[
-                -len(example["mask"]) + 1 :
-            ]
+            logprobs = plain_logprobs(model, example["tokens"]).tolist()
             pairs = zip(logprobs, example["mask"][1:], strict=True)
             losses += [-logprob for logprob, by_model in pairs if by_model]
-        assert result["held_out"][when] == pytest.approx(sum(losses) / len(losses), rel=1e-3)
-    assert (result["held_out"]["after"] < result["held_out"]["before"]) == helps
+        assert result[when] == pytest.approx(sum(losses) / len(losses), rel=1e-3)
+    assert (result["after"] < result["before"]) == helps
     assert ("SFT did harm" in printed and "--sft-lr 1," in printed) != helps

@@ -26,9 +26,8 @@ def diagnose(steps: _Steps, settings: _Settings) -> _Findings:
     return findings
 
 
-def diagnose_sft(result: dict[str, Any], settings: _Settings) -> _Findings:
-    """Return the finding, if there is one, for the contents of a run's sft.json."""
-    held_out = result.get("held_out")
+def diagnose_sft(held_out: dict[str, Any], settings: _Settings) -> _Findings:
+    """Return the finding, if there is one, for the contents of a run's sft_held_out.json."""
     if not held_out or held_out["after"] <= held_out["before"]:
         return {}
     return {

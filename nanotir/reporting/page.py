@@ -59,7 +59,7 @@ class _Run:
     evals: list[_Line]  # evals.jsonl
     starts: list[_Line]  # starts.jsonl
     scores: dict[str, Any]  # eval.json
-    sft: dict[str, Any]  # sft.json
+    sft: dict[str, Any]  # sft_held_out.json
     sft_findings: dict[str, str]  # by name
     findings: dict[str, _Line]  # RL's, by name
     groups: dict[int, list[list[_Line]]]  # by step
@@ -177,7 +177,7 @@ def _read_run(folder: Path, name: str, shown_steps: Sequence[int]) -> _Run:
     steps = read_json_lines(folder / "metrics.jsonl")
     if steps and not shown_steps:
         shown_steps = [int(steps[0]["step"]), int(steps[-1]["step"])]
-    sft = read_json_object(folder / "sft.json")
+    sft = read_json_object(folder / "sft_held_out.json")
     return _Run(
         name=name,
         folder=folder,

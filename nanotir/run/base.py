@@ -13,6 +13,7 @@ from nanotir.hardware import RANKS_HERE
 from nanotir.policy import Policy
 from nanotir.process_group import joined
 from nanotir.ranks import RANKS, stoppable
+from nanotir.readers.overlap import question_keys
 from nanotir.recipes import Config, lr_rule, resolve_again
 from nanotir.rl.grading import RewardOutage
 from nanotir.run import held_out, saved_model
@@ -46,7 +47,7 @@ class BaseRun:
         self._argv = argv
         self._asked = cfg  # the settings before any file was read
         self._resumed = migration.run_settings(folder.saved)
-        self.cfg = resolve_again(cfg, resumed=self._resumed)
+        self.cfg = self._resolve()
 
     @saving()
     def save_model(self, stage: str) -> None:
@@ -54,6 +55,13 @@ class BaseRun:
         place = Path(self._model_of(stage))
         saved_model.save_model(self.policy, place, self.chat, self.cfg, self.folder.trained_on)
         self.policy.reset_optimizer()  # the stage is over, and the evaluation can use that memory
+
+    def _resolve(self, problems: Sequence[Problem] = (), rms: float | None = None) -> Config:
+        """Return the settings, given what is known so far of the user's files and weights."""
+        # A model that has learnt the plain dialogue never saw the chat template that it carries.
+        is_plain = saved_model.episode_settings(self._asked.model).get("plain_dialogue")
+        of_model = {"plain_dialogue": True} if is_plain else {}
+        return resolve_again(self._asked, problems, self._resumed, rms, of_model)
 
     def _fit_learning_rates(self, problems: Sequence[Problem] = ()) -> dict[str, float]:
         """Make the learning rates follow the model. If its weights are not here, return the rule.
@@ -65,7 +73,7 @@ class BaseRun:
         if rms is None:
             return rule
         print(f"The learning rates follow the RMS of the model's weights, which is {rms:.3g}.")
-        self.cfg = resolve_again(self._asked, problems, weight_rms=rms)
+        self.cfg = self._resolve(problems, rms)
         return {}
 
     def _model_of(self, stage: str) -> str:
@@ -74,9 +82,14 @@ class BaseRun:
             return self.cfg.model
         return str(self.folder.path / ("model" if stage == "rl" else "sft"))
 
-    def _hold_out_of_sft(self, problems: list[Problem]) -> None:
-        """Keep these evaluation problems out of SFT, and note the questions that SFT may see."""
-        self.held_out_keys = held_out.question_keys(problems)
+    def _hold_out_of_sft(self, problems: list[Problem], rl_problems: list[Problem]) -> None:
+        """Keep these evaluation problems out of SFT, and note the questions that SFT may see.
+
+        A question that also stands in `rl_problems`, with another seed, gives no problem away.
+        """
+        if "pool" not in self.folder.digests:  # an older run goes on with the examples that it had
+            rl_problems = []
+        self.held_out_keys = question_keys(problems, rl_problems)
         self.folder.trained_on |= held_out.sft_hashes(self.trajectories, self.held_out_keys)
 
     @contextmanager

@@ -1,15 +1,16 @@
 """The run folder.
 
-    config.json     every setting, package versions, the format version, what the sandbox guarded
-    starts.jsonl    the code of each start: its commit, uncommitted diff, and a hash of each file
-    metrics.jsonl   a line for each RL step
-    sft.json        the loss of each SFT update, and that of the held-out trajectories
-    eval.json       held-out scores of each stage
-    evals.jsonl     held-out scores along the way
-    held_out.jsonl  the problems that --hold-out has kept out of training
-    filtered.jsonl  the problems that --filter-k has kept
-    episodes/       sampled episodes, as JSON Lines
-    report.html     all that as a page, by report.py
+    config.json         every setting, package versions, the format version, the sandbox's guards
+    starts.jsonl        the code of each start: its commit, uncommitted diff, and file hashes
+    sft_metrics.jsonl   a line for each SFT update
+    sft_held_out.json   the loss of the held-out trajectories, before and after SFT
+    metrics.jsonl       a line for each RL step
+    eval.json           held-out scores of each stage
+    evals.jsonl         held-out scores along the way
+    held_out.jsonl      the problems that --hold-out has kept out of training
+    filtered.jsonl      the problems that --filter-k has kept
+    episodes/           sampled episodes, as JSON Lines
+    report.html         all that as a page, by report.py
 
 Every rank reads the folder, and only rank 0 writes to it.
 """

@@ -18,7 +18,7 @@ from nanotir.hardware import best_device, compute_dtype
 from nanotir.model_checks import check_model
 from nanotir.packing import Row
 from nanotir.ranks import RANK, RANKS, gather
-from nanotir.recipes import Config, resolve_again
+from nanotir.recipes import Config
 from nanotir.reporting.page import write_report
 from nanotir.rl.agent import load_agent, load_chat
 from nanotir.rl.models import check_can_stop, load_policy
@@ -55,7 +55,7 @@ class Run(BaseRun):
         self.trajectories = all_rows(folder.load("trajectories", self.cfg))
         _check_has_data(self.cfg)
         self._all_problems = problems + eval_problems
-        self.cfg = cfg = resolve_again(cfg, self._all_problems, self._resumed)
+        self.cfg = cfg = self._resolve(self._all_problems)
         folder.check(cfg)
         self._has_begun_rl = _check_progress(folder, cfg)
 
@@ -74,7 +74,7 @@ class Run(BaseRun):
         self.eval_sets = held_out.unseen_sets(eval_sets, cfg.model, folder.trained_on)
         if self._held_out_part:
             self.eval_sets[f"the held-out part of {cfg.problems}"] = self._held_out_part
-        self._hold_out_of_sft(eval_problems + self._held_out_part)
+        self._hold_out_of_sft(eval_problems + self._held_out_part, self._problems)
 
     def plan(self, examples: list[Row]) -> Config:
         """Settle the learning rates, print what each stage will do, and return the settings."""

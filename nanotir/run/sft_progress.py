@@ -3,18 +3,18 @@
 import hashlib
 import math
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from tqdm import tqdm
 
-from nanotir.files import write_json_object
+from nanotir.files import append_json_line, write_json_lines, write_json_object
 from nanotir.packing import Row, micro_batches
 from nanotir.policy import Policy
 from nanotir.ranks import RANK, sum_over_ranks
 from nanotir.recipes import Config
 from nanotir.reporting.diagnose import diagnose_sft
-from nanotir.run.checkpoint import Checkpoint, is_due
+from nanotir.run.checkpoint import STEP_LOGS, Checkpoint, is_due
 from nanotir.run.trackers import Track
 
 _FEWEST_TO_SPLIT = 20  # different prompts
@@ -61,6 +61,10 @@ class SftProgress:
         self._cfg = cfg
         self._folder = folder
         self._track = track
+        self._log = folder / STEP_LOGS["sft"]
+        if RANK == 0:  # this forgets any steps after the checkpoint, which are now done again
+            losses = enumerate(self._notes["losses"], start=1)
+            write_json_lines(self._log, ({"step": step, "loss": loss} for step, loss in losses))
         if held_out and self.steps_done == 0:
             self._notes["held_out_before"] = self._held_out_loss()
         self._bar = tqdm(desc="sft", initial=self.steps_done, total=steps, leave=False)
@@ -80,6 +84,8 @@ class SftProgress:
         """Count a finished step, show its loss, and save a checkpoint if one is due."""
         self._checkpoint.step += 1
         self._notes["losses"].append(loss)
+        if RANK == 0:
+            append_json_line(self._log, {"step": self.steps_done, "loss": loss})
         self._bar.set_postfix(loss=loss, refresh=False)
         self._bar.update()
         if self._track:
@@ -89,19 +95,19 @@ class SftProgress:
             self._checkpoint.save()
 
     def show_result(self) -> None:
-        """Say whether SFT has helped, and write its losses into sft.json."""
+        """Say whether SFT has helped, and record the held-out loss if there is one."""
         losses = self._notes["losses"]
-        result: dict[str, Any] = {"losses": losses}
         tqdm.write(f"SFT: {self._steps} updates; training loss {losses[0]:.2f} -> {losses[-1]:.2f}")
-        if self._held_out:
-            before, after = self._notes["held_out_before"], self._held_out_loss()
-            count = len(self._held_out)
-            result["held_out"] = {"trajectories": count, "before": before, "after": after}
-            tqdm.write(f"Loss on {count} held-out trajectories: {before:.2f} -> {after:.2f}")
+        if not self._held_out:
+            return
+        before, after = self._notes["held_out_before"], self._held_out_loss()
+        count = len(self._held_out)
+        tqdm.write(f"Loss on {count} held-out trajectories: {before:.2f} -> {after:.2f}")
+        result = {"trajectories": count, "before": before, "after": after}
         for name, finding in diagnose_sft(result, vars(self._cfg)).items():
             tqdm.write(f"diagnosis: {name}. {finding}")
         if RANK == 0:
-            write_json_object(self._folder / "sft.json", result)
+            write_json_object(self._folder / "sft_held_out.json", result)
 
     @torch.no_grad()
     def _held_out_loss(self) -> float:

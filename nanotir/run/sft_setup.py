@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from nanotir.chat import Chat
-from nanotir.data import load_problems
+from nanotir.data import Problem, load_problems
 from nanotir.errors import InputError, checking_input
 from nanotir.hardware import check_gpu
 from nanotir.model_checks import check_model
@@ -33,13 +33,16 @@ class SftRun(BaseRun):
         check_model(cfg.model)
         self.chat = Chat(cfg.model, tools=load_toolbox(cfg).schemas, **cfg.prompting())
         folder.trained_on = saved_model.trained_questions(cfg.model)
+        rl_problems: list[Problem] = []
         if cfg.hold_out and cfg.problems:  # as train.py would, so that it can go on from this model
             problems = load_problems(
                 cfg.problems, cfg.columns, skip_bad_rows=True, for_environment=bool(cfg.environment)
             )
-            _, part = held_out.split_problems(problems, eval_problems, self.chat, cfg, folder)
+            rl_problems, part = held_out.split_problems(
+                problems, eval_problems, self.chat, cfg, folder
+            )
             eval_problems += part
-        self._hold_out_of_sft(eval_problems)
+        self._hold_out_of_sft(eval_problems, rl_problems)
 
     def plan(self, examples: list[Row]) -> Config:
         """Settle the learning rate, print what SFT will do, and return the final settings."""

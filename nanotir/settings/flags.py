@@ -7,6 +7,7 @@ from typing import Any
 import tyro
 
 from nanotir.errors import checking_input, exit_on_error
+from nanotir.process_group import outlive_launcher
 from nanotir.recipes import RECIPES, Config, get_recipe
 from nanotir.settings.fields import Settings, defaults, values
 from nanotir.settings.resolve import resolve
@@ -17,6 +18,7 @@ _HELP = "SFT on tool trajectories, then RL. The defaults shown are those of --re
 
 def run_command(main: Callable[[Config, Sequence[str]], Any], argv: Sequence[str]) -> None:
     """Call `main` with the settings that a command line gives, and with that command line."""
+    outlive_launcher()  # so that a stop has time to save
     with exit_on_error():
         with checking_input():
             cfg = parse_config(argv[1:])
