@@ -28,8 +28,10 @@ def group_advantages(rewards: Tensor) -> Tensor:
     """
     if rewards.dtype != torch.float64:
         rewards = rewards.float()
-    if len(rewards) == 0 or rewards.shape[1] == 1:  # there is nothing to compare
+    if len(rewards) == 0 or rewards.shape[1] <= 1:  # there is nothing to compare
         return torch.zeros_like(rewards)
+    if rewards.isnan().any():  # NaN means no reward, as when your own reward function has failed
+        return _advantages_without_nan(rewards)
 
     # Subtracting each group's first reward does not change A. It only guards against rounding:
     # equal rewards become exactly 0, so no tiny error is left to be divided by a tiny std.
@@ -146,6 +148,14 @@ def policy_loss(
     if total_tokens is None:  # then this batch is the whole update
         total_tokens = len(losses)
     return losses.sum() / max(1, total_tokens), stats
+
+
+def _advantages_without_nan(rewards: Tensor) -> Tensor:
+    """Compare only the episodes that have a reward. The others get an advantage of 0."""
+    advantages = torch.zeros_like(rewards)
+    for group, has_reward in enumerate(~rewards.isnan()):
+        advantages[group, has_reward] = group_advantages(rewards[group, has_reward][None])[0]
+    return advantages
 
 
 def _kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:

@@ -274,13 +274,16 @@ def rollout(
     progress: str | None = None,  # the title of a progress bar
     indices: Sequence[int] = (),  # each episode's index goes into its seed; by default 0, 1, 2, ...
     on_end: Callable[[int, Episode], None] | None = None,  # on_end(place in `questions`, episode)
+    systems: Sequence[str] = (),  # each question's own system message, if they have any
     toolboxes: Sequence[Toolbox] = (),  # with --environment: one for each episode
 ) -> list[Episode]:
     """Sample one episode for each question, and return them in that order."""
-    episodes = [new_episode(agent.chat, question) for question in questions]
+    episodes = []
     driver = Rollout(agent, Sampling(seed, temperature, top_p))
     unfinished = {}  # from each episode's index to its place in `episodes`
-    for place, episode in enumerate(episodes):
+    for place, question in enumerate(questions):
+        episode = new_episode(agent.chat, question, systems[place] if systems else "")
+        episodes.append(episode)
         index = indices[place] if indices else place
         unfinished[index] = place
         driver.add(index, episode, toolboxes[place] if toolboxes else None)

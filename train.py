@@ -53,6 +53,7 @@ from nanotir.run.progress import Progress, Updates
 from nanotir.run.setup import open_run
 from nanotir.settings.flags import run_command
 from nanotir.sft import make_examples, sft
+from nanotir.variants.failures import handle_failures
 from nanotir.variants.losses import reference_logprobs, sequence_loss
 from nanotir.variants.ppo import add_token_advantages, update_critic
 
@@ -129,6 +130,8 @@ def train_rl(
 
             # 4. Advantage: how much better was each episode than its group?
             rows = [make_row(episode, cfg) for group in groups for episode in group.episodes]
+            if cfg.reward_function or cfg.environment:  # your own code may fail on an episode
+                handle_failures(groups, rows, rewards)
             if cfg.has_token_advantages:  # ZeroTIR's Reinforce++ or PPO
                 add_token_advantages(models, rows, rewards, cfg)
             else:

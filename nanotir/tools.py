@@ -34,7 +34,7 @@ from transformers.utils import get_json_schema
 from nanotir.chat import PYTHON
 from nanotir.sandbox import Result
 from nanotir.user.loading import load_function, tool_name
-from nanotir.user.time_limits import OutOfTime, user_thread
+from nanotir.user.time_limits import BlockedCall, OutOfTime, then, user_thread
 
 _Function = Callable[..., Any]
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
@@ -54,7 +54,9 @@ class Toolbox:
         functions: dict[str, _Function] | None = None,  # by the name that the model calls
         timeout: float = 10.0,
         max_output: int = 4096,
+        methods: Sequence[str] = (),  # the names that belong to an environment
     ) -> None:
+        self.methods = methods
         self._functions = dict(functions or {})
         self._schemas = {name: _schema(name, tool) for name, tool in self._functions.items()}
         self._timeout = timeout
@@ -69,7 +71,7 @@ class Toolbox:
         return list(self._schemas.values())
 
     def submit(self, name: str, arguments: dict[str, Any]) -> Future[Result]:
-        """Start a call and return at once. The future holds a Result even if the call fails."""
+        """Start a call and return at once. Only a `BlockedCall` gives the future no Result."""
         future: Future[Result] = Future()
         future.set_running_or_notify_cancel()
         if name not in self._functions:
@@ -79,10 +81,22 @@ class Toolbox:
         elif mistakes := _mistakes(arguments, self._schemas[name]):
             future.set_result(self._failure(f"Bad arguments for {name}: {'; '.join(mistakes)}"))
         else:
-            call = partial(self._functions[name], **deepcopy(arguments))  # the episode keeps them
-            running = user_thread().submit(lambda: _as_text(call()), self._timeout)
-            running.add_done_callback(lambda done: future.set_result(self._result(name, done)))
+            running = self._start(name, deepcopy(arguments))  # the episode keeps the originals
+            running.add_done_callback(partial(self._finish, name, future))
         return future
+
+    def _start(self, name: str, arguments: dict[str, Any]) -> Future[str]:
+        """Queue a call whose arguments have been checked."""
+        call = partial(self._functions[name], **arguments)
+        label = f"{name}({arguments})"
+        return user_thread().submit(lambda: then(call(), str), self._timeout, label)
+
+    def _finish(self, name: str, future: Future[Result], done: Future[str]) -> None:
+        """Hand a finished call to the future that `submit` has returned."""
+        if isinstance(done.exception(), BlockedCall):
+            future.set_exception(done.exception())
+        else:
+            future.set_result(self._result(name, done))
 
     def _result(self, name: str, done: Future[str]) -> Result:
         """Turn a finished call into what the model reads: its value, its error or a timeout."""
@@ -122,7 +136,7 @@ def load_tools(
         if name in functions or name == PYTHON:
             raise ValueError(f"--tools {entry}: there is a tool named {name} already. Rename it.")
         functions[name] = function
-    return Toolbox(functions, timeout, max_output)
+    return Toolbox(functions, timeout, max_output, list(methods or {}))
 
 
 # One call.
@@ -149,15 +163,6 @@ _Validator = validators.extend(
         "integer", lambda _, value: type(value) is int
     ),
 )
-
-
-def _as_text(value: Any) -> Any:
-    """Return a tool's value as text or, for an async tool, an awaitable of that text."""
-
-    async def awaited() -> str:
-        return str(await value)
-
-    return awaited() if inspect.isawaitable(value) else str(value)
 
 
 # From a function to its schema.

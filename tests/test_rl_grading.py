@@ -5,6 +5,7 @@ from helpers import episode_that_ran, read_jsonl
 
 from nanotir.data import Problem
 from nanotir.recipes import Config
+from nanotir.rl.agent import load_toolbox
 from nanotir.rl.grading import judge, judge_all
 from nanotir.rollout import Episode, ToolCall
 from nanotir.train import reward_terms
@@ -43,3 +44,23 @@ def test_the_last_program_is_graded_although_another_tool_came_after_it(sandbox)
     calls = [ToolCall("", "def f(): return 7", "", True), ToolCall("", "", "7", True, "price")]
     problem = Problem("Q?", "", "code", {"test_code": "assert f() == 7"})
     assert judge(problem, Episode(calls=calls, reply="Done."), sandbox).correct
+
+
+@pytest.mark.parametrize("arguments", ["environments, **more", "completions, answer", "a, b, c"])
+def test_a_reward_for_a_whole_batch_is_refused_at_once(tmp_path, arguments):
+    (tmp_path / "batch.py").write_text(f"def score({arguments}): return []")
+    with pytest.raises(ValueError, match=r"--reward-function .* must take \(problem, episode\)"):
+        load_toolbox(Config(reward_function=f"{tmp_path}/batch.py:score"))
+
+
+def test_only_a_failure_of_the_users_code_is_void(sandbox, tmp_path):
+    (tmp_path / "mine.py").write_text("def score(_, episode): return eval(episode.reply)")
+    replies = ["1 / 0", "None", "float('nan')", "int('\\ud800')", "False"]
+    asked = [(Problem("", ""), Episode(reply=reply)) for reply in replies]
+    verdicts = judge_all(asked, sandbox, Config(reward_function=f"{tmp_path}/mine.py:score"))
+    assert [verdict.is_void for verdict in verdicts] == [True] * 4 + [False]
+    assert not any(verdict.correct for verdict in verdicts)
+
+    broken = Problem("", "", "code", {"no": "tests"})
+    (ours,) = judge_all([(broken, episode_that_ran("1"))], sandbox, Config())
+    assert ours.failure and not ours.is_void

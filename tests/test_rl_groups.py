@@ -37,3 +37,10 @@ def test_an_episodes_index_counts_from_the_start_of_the_run(chat, sandbox):
     groups = sample_groups(agent, problems, 2, Sampling(seed=0), Config(), problems_before=3)
     assert [index for index, _ in sampler.requests] == [6, 7, 8, 9]
     assert [group.correct for group in groups] == [[False, True], [True, False]]
+
+
+def test_a_problems_system_message_is_in_its_prompt(chat, sandbox):
+    agent = Agent(chat, ScriptedSampler(chat, [[END]] * 2), sandbox, 99, 1)
+    problems = [Problem("A", "7", system="Count in octal."), Problem("B", "8")]
+    groups = sample_groups(agent, problems, 1, Sampling(seed=0), Config())
+    assert ["octal" in chat.decode(group.episodes[0].tokens) for group in groups] == [True, False]

@@ -23,7 +23,7 @@ from nanotir.rollout import Agent, ToolCall, rollout
 from nanotir.settings.flags import parse_config
 from nanotir.tools import load_tools
 from nanotir.train import train
-from nanotir.user.loading import fingerprint, load_function, tool_name
+from nanotir.user.loading import fingerprint, fingerprints, load_function, tool_name
 
 ANSWER = "\\boxed{42}" + END
 SOURCE = '''
@@ -319,6 +319,28 @@ def test_the_fingerprint_follows_the_code_and_not_its_place(tmp_path):
     for first, moved, edited in (of_files, of_typed):
         assert first == moved != edited
     assert fingerprint(tool_name(price)) != fingerprint(tool_name(echo))
+
+
+@pytest.mark.parametrize("edited", ["near.py", "pack/__init__.py", "pack/deep.py", "loose/late.py"])
+def test_an_edit_of_an_imported_file_is_noticed(tmp_path, edited):
+    files = {
+        "own.py": "import json, nanotir.reward, near\ndef f():\n    from loose import late",
+        "near.py": "import own\nfrom pack import VALUE",
+        "pack/__init__.py": "from .deep import VALUE",
+        "pack/deep.py": "VALUE = 1",
+        "loose/late.py": "",
+        "unused.py": "",
+    }
+    for name, source in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source)
+    entry = f"{tmp_path}/own.py:f"
+    before = fingerprints(entry)
+    (tmp_path / "unused.py").write_text("1")
+    assert fingerprints(entry) == before and not any("nanotir.r" in key for key in before)
+    (tmp_path / edited).write_text(files[edited] + "\n1")
+    assert fingerprints(entry) != before
+    assert fingerprints(entry)[entry] == before[entry] == fingerprint(entry)
 
 
 # In episodes.

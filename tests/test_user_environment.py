@@ -1,6 +1,7 @@
 """--environment: each episode has its own instance, whose final state is graded."""
 
 import json
+import os
 import random
 import runpy
 import shutil
@@ -24,9 +25,10 @@ from nanotir.rollout import Agent, Sampling
 from nanotir.run.held_out import question_keys
 from nanotir.sft import make_examples, sft
 from nanotir.train import train
+from nanotir.user.loading import load_function
 
 ACCOUNT = '''
-import asyncio, random, sqlite3, time
+import asyncio, os, random, resource, sqlite3, tempfile, time
 from pathlib import Path
 import numpy as np
 
@@ -39,6 +41,9 @@ class Account:
         self.fault = fault
         self.db = sqlite3.connect(":memory:")  # only the thread that made it may use it
         self.db.execute(f"CREATE TABLE t AS SELECT {Start} AS n")
+        self.done = fault == "done"
+        if fault == "surrogate":
+            return "\\udc80"
         if fault == "long":
             return "x" * 5000
         return f" {random.randrange(10**9)} {np.random.randint(10**9)}" if fault == "draw" else None
@@ -68,6 +73,76 @@ class Account:
     def get_reward(self):
         assert self.fault != "reward", "no verdict"
         return (self._balance() % 2 == 0) + random.random() / 100
+
+class Ledger(Account):
+    def query(self, sql: str) -> str:
+        """Ask.
+
+        Args:
+            sql: What.
+        """
+        return str(self.db.execute(sql).fetchall())
+
+class Seat(Account):
+    """Counts the instances, which are freed by __del__."""
+    taken = most = 0
+
+    def __init__(self):
+        Seat.taken += 1
+        Seat.most = max(Seat.most, Seat.taken)
+
+    def __del__(self):
+        Seat.taken -= 1
+
+class Knot(Seat):
+    def reset(self, **row):
+        self.me = self
+        super().reset(**row)
+
+class Booth(Account):
+    log = []
+
+    def __enter__(self):
+        self.log.append("enter")
+
+    def __exit__(self, *error):
+        self.log.append("exit")
+        self.db.close()
+
+    def get_reward(self):
+        self.log.append("reward")
+        return super().get_reward()
+
+class Room:
+    everyone = asyncio.Barrier(6)
+
+    async def reset(self, **row):
+        os.chdir(tempfile.mkdtemp(dir="."))
+        self.home = os.getcwd()
+        await self.everyone.wait()
+        return str(random.random())
+
+    def look(self) -> bool:
+        """Look."""
+        return os.getcwd() == self.home
+
+    async def get_reward(self):
+        await self.everyone.wait()
+        return self.look()
+
+class Diary(Account):
+    def reset(self, seed, question):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
+        self.file = tempfile.TemporaryFile()
+        super().reset()
+
+class Stuck(Account):
+    def reset(self, seed, question):
+        from nanotir.user import time_limits
+        time_limits._INTERRUPTIONS = 1
+        if seed == 1:
+            time.sleep(3600)
+        super().reset()
 
 class Unscored:
     def reset(self, **row): pass
@@ -159,7 +234,89 @@ def test_failures_are_counted_and_an_outage_stops(cfg):
 
     slow = {"slow": [Problem("Go.", "", "environment", row={"fault": "slow"})] * 500}
     with pytest.raises(RewardOutage, match="500 of 500 episodes: it took over.*Fix --environment"):
-        evaluate(agent_for(cfg, []), slow, replace(cfg, reward_timeout=0.2), "")
+        evaluate(agent_for(cfg, []), slow, replace(cfg, reward_timeout=0.2, sampler_batch=4), "")
+
+
+@pytest.mark.parametrize("fault, cause", [("done", "`done` is true"), ("surrogate", "surrogate")])
+def test_a_reset_that_leaves_nothing_to_play_is_a_failure(cfg, fault, cause):
+    bad, good = play(cfg, [{"fault": fault}, {}], [[END]] * 2)
+    assert cause in bad.verdicts[0].failure and bad.verdicts[0].is_void and good.correct == [True]
+    problems = {"all": [Problem("Go.", "", "environment", row={"fault": fault})]}
+    with pytest.raises(RewardOutage, match=cause):
+        evaluate(agent_for(cfg, []), problems, cfg, "")
+
+
+def test_a_system_message_is_in_the_prompt(cfg):
+    problem = Problem("Go.", "", "environment", system="Never go below zero.")
+    agent = agent_for(cfg, [[END]])
+    (group,) = sample_groups(agent, [problem], 1, Sampling(seed=0), cfg)
+    assert "Never go below zero." in agent.chat.decode(group.episodes[0].tokens)
+
+
+def with_class(cfg, name, **settings):
+    cfg = replace(cfg, environment=f"account.py:{name}", **settings)
+    return cfg, load_function("", cfg.environment)
+
+
+@pytest.mark.parametrize("name", ["Seat", "Knot"])
+def test_few_instances_are_alive_at_once_and_none_afterwards(cfg, name):
+    cfg, kind = with_class(cfg, name, problems_per_step=2, group_size=3)
+    rows = [{"fault": fault} for fault in ("", "reset", "reward") * 5]
+    play(cfg, rows, [[call("add", n=0), END]] * 30)
+    assert kind.taken == 0 and 6 <= kind.most <= 8  # the trial instances of a Knot linger
+
+
+def test_an_instance_is_released_as_soon_as_it_is_graded(cfg, capsys):
+    cfg, kind = with_class(cfg, "Booth")
+    play(cfg, [{}], [[END], [call("add", n=1), call("add", n=1), END]])
+    assert kind.log[-6:] == ["enter", "enter", "reward", "exit", "reward", "exit"]
+
+    groups = play(cfg, [{"fault": "reset"}, {}], [[END]] * 2)
+    assert groups[1].correct == [True] and "__exit__ failed in 1" in capsys.readouterr().out
+    with pytest.raises(IndexError):  # the sampler fails
+        play(cfg, [{}], [[], []])
+    assert kind.log.count("enter") == kind.log.count("exit")
+
+
+def test_an_endless_query_fails_its_own_episode_and_is_not_void(cfg):
+    cfg, _ = with_class(cfg, "Ledger", tool_timeout=0.5)
+    endless = "WITH r(n) AS (VALUES(0) UNION ALL SELECT n FROM r) SELECT sum(n) FROM r"
+    fine = [call("add", n=1), call("add", n=1), END]
+    (group,) = play(cfg, [{}], [fine, [call("query", sql=endless)], fine])
+    assert group.correct == [True, False, True] and not group.verdicts[1].is_void
+    assert group.verdicts[1].failure == "query took over --tool-timeout"
+
+
+def test_async_methods_overlap_and_each_episode_has_its_own_folder(cfg, tmp_path):
+    cfg, _ = with_class(cfg, "Room", reward_timeout=10)
+    groups = play(cfg, [{}, {}], [[call("look"), END]] * 6)
+    assert all(group.correct == [True] * 3 for group in groups) and os.getcwd() == str(tmp_path)
+    assert all(outputs(episode) == ["True"] for episode in groups[0].episodes)
+    assert [len({one.observation for one in group.episodes}) for group in groups] == [1, 1]
+
+
+def train_in(cfg, tmp_path, name, seeds, *more):
+    rows = [{"question": "Go.", "seed": seed} for seed in seeds]
+    flags = "--size smoke --max-response-tokens 2 --overlong-buffer 0 --max-prompt-tokens 999 "
+    flags += f"--sampler transformers --environment account.py:{name} --problems p.jsonl --out run"
+    write_jsonl(tmp_path / "p.jsonl", rows)
+    return Job("train.py", *flags.split(), "--model", cfg.model, *more, cwd=tmp_path)
+
+
+def test_an_environment_that_holds_a_file_needs_few_descriptors(cfg, tmp_path):
+    rows = [{"question": f"Stay {seed}.", "seed": seed} for seed in range(100, 160)]
+    more = ["--eval-problems", write_jsonl(tmp_path / "e.jsonl", rows), "--eval-limit", 60]
+    more += ["--eval-k", 2, "--steps", 4, "--group-size", 16]
+    assert "failed" not in train_in(cfg, tmp_path, "Diary", range(8), *more).finish()
+
+
+def test_a_blocked_call_stops_the_run_and_its_resume_goes_past_it(cfg, tmp_path):
+    more = "--eval-problems None --steps 2 --reward-timeout 1".split()
+    output = train_in(cfg, tmp_path, "Stuck", range(4), *more).finish(status=1)
+    assert "error: the call reset({'question': 'Go.', 'seed': 1})" in output and "Saving" in output
+    train_in(cfg, tmp_path, "Stuck", range(4), *more).finish()
+    steps = read_jsonl(tmp_path / "run" / "metrics.jsonl")
+    assert sorted(step["grader_failures"] for step in steps) == [0, 4]
 
 
 def test_rows_are_kept_whole_and_told_apart_by_all_their_columns(tmp_path):

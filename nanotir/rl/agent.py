@@ -14,13 +14,13 @@ from nanotir.hardware import best_device, check_gpu, compute_dtype, cores_per_ra
 from nanotir.model_checks import check_model
 from nanotir.ranks import RANK
 from nanotir.recipes import Config
+from nanotir.rl.grading import load_reward
 from nanotir.rollout import Agent
 from nanotir.sampler import Sampler, TransformersSampler, VllmSampler
 from nanotir.sampler.vllm_setup import why_not_vllm
 from nanotir.sandbox import Sandbox
 from nanotir.tools import Toolbox, load_tools
 from nanotir.user.environment import declared_tools
-from nanotir.user.loading import load_function
 
 
 def load_chat(cfg: Config, examples: Sequence[dict[str, Any]] = ()) -> Chat:
@@ -33,13 +33,13 @@ def load_chat(cfg: Config, examples: Sequence[dict[str, Any]] = ()) -> Chat:
 
 def load_toolbox(cfg: Config) -> Toolbox:
     """Load all the user's code, so that a mistake shows before any long work. Return its tools."""
-    if cfg.reward_function:
-        load_function("--reward-function", cfg.reward_function)
     methods = declared_tools(cfg.environment, not cfg.reward_function) if cfg.environment else None
     entries = cfg.tools if cfg.tool else ()
-    return load_tools(
+    toolbox = load_tools(
         entries, timeout=cfg.tool_timeout, max_output=cfg.max_tool_output, methods=methods
     )
+    load_reward(cfg)  # last, so that a file that it shares with a tool runs on the tools' thread
+    return toolbox
 
 
 def load_agent(cfg: Config, chat: Chat, problems: Iterable[Problem] = ()) -> Agent:

@@ -1,14 +1,19 @@
 """Apply reward.py to many episodes, and keep count of the grader's failures.
 
 `--reward-function FILE.py:NAME` puts your `NAME(problem, episode)` in place of our grader.
+
+An episode with a failure counts as wrong. If it is the user's reward or `reset` that has failed,
+the verdict is also void, and RL leaves the episode out: see variants/failures.py.
 """
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -22,11 +27,12 @@ from nanotir.reward import grade, outcome_reward
 from nanotir.rollout import Episode
 from nanotir.sandbox import Sandbox
 from nanotir.stopping import received_signal
-from nanotir.user.environment import Environment
-from nanotir.user.loading import load_function
-from nanotir.user.time_limits import FIRST_TIMEOUTS, OutOfTime, main_thread_limit, user_thread
+from nanotir.user.loading import file_of, imported_modules, load_function
+from nanotir.user.time_limits import BlockedCall, OutOfTime, main_thread_limit, user_thread
 
-RewardFunction = Callable[[Problem, Episode], bool | float]
+_FIRST_TIMEOUTS = 3  # if a batch begins with this many timeouts, its other episodes are not tried
+_NEED_THE_MAIN_THREAD = {"math_verify", "signal"}
+_ARGUMENTS_IN_TRL = {"prompts", "completions", "environments"}
 
 
 class RewardOutage(TrainingError):
@@ -81,20 +87,13 @@ class Grader:
     """Grades one episode of each of `problems`.
 
     Our grader starts on an episode as soon as it is added, while others are still being sampled.
-    The user's function waits for `results`, since it must run on the main thread.
+    The user's function waits for `results`, since it may need the main thread.
     """
 
-    def __init__(
-        self,
-        problems: list[Problem],
-        sandbox: Sandbox,
-        cfg: Config,
-        environments: Sequence[Environment] = (),
-    ) -> None:
+    def __init__(self, problems: list[Problem], sandbox: Sandbox, cfg: Config) -> None:
         self._problems = problems
         self._sandbox = sandbox
         self._cfg = cfg
-        self._user_rewards = _user_rewards(len(problems), environments, cfg)
         self._threads = ThreadPoolExecutor(cores_per_rank())  # our graders wait for other processes
         self._episodes: dict[int, Episode] = {}
         self._verdicts: dict[int, Future[Verdict]] = {}
@@ -108,7 +107,7 @@ class Grader:
     def add(self, place: int, episode: Episode) -> None:
         """Take the finished episode of `problems[place]`."""
         self._episodes[place] = episode
-        if not self._user_rewards:
+        if not self._cfg.reward_function:
             self._verdicts[place] = self._threads.submit(
                 judge, self._problems[place], episode, self._sandbox, wrong=self._cfg.wrong_reward
             )
@@ -117,26 +116,11 @@ class Grader:
         """Wait for every verdict, and return each episode with its verdict, in order."""
         places = range(len(self._problems))
         episodes = [self._episodes[place] for place in places]
-        if not self._user_rewards:
-            verdicts = [self._verdicts[place].result() for place in places]
+        if self._cfg.reward_function:
+            verdicts = _judge_in_turn(self._problems, episodes, self._cfg)
         else:
-            asked = list(zip(self._problems, episodes, self._user_rewards, strict=True))
-            verdicts = _judge_in_turn(asked, self._sandbox, self._cfg)
+            verdicts = [self._verdicts[place].result() for place in places]
         return list(zip(episodes, verdicts, strict=True))
-
-
-def _user_rewards(
-    episodes: int, environments: Sequence[Environment], cfg: Config
-) -> list[RewardFunction]:
-    """Return the user's function that grades each episode, or [] if our grader does that."""
-    function = None
-    if cfg.reward_function:
-        function = load_function("--reward-function", cfg.reward_function)
-    if environments:
-        return [partial(environment.reward, function) for environment in environments]
-    if function:
-        return [partial(_awaited, function, cfg.reward_timeout)] * episodes
-    return []
 
 
 def judge_all(asked: list[tuple[Problem, Episode]], sandbox: Sandbox, cfg: Config) -> list[Verdict]:
@@ -147,62 +131,34 @@ def judge_all(asked: list[tuple[Problem, Episode]], sandbox: Sandbox, cfg: Confi
         return [verdict for _, verdict in grader.results()]
 
 
-def _judge_in_turn(
-    asked: list[tuple[Problem, Episode, RewardFunction]], sandbox: Sandbox, cfg: Config
-) -> list[Verdict]:
-    """Call the user's function, which may not be thread-safe, on one episode after another."""
-    too_slow = Verdict(cfg.wrong_reward, f"it took over --reward-timeout {cfg.reward_timeout:g}")
-    verdicts: list[Verdict] = []
-    for problem, episode, reward_function in asked:
-        if received_signal():  # the last call may have caught the KeyboardInterrupt
-            raise KeyboardInterrupt
-        if verdicts == [too_slow] * FIRST_TIMEOUTS:  # an outage, and the rest would take hours
-            return [too_slow] * len(asked)
-        try:
-            with main_thread_limit(cfg.reward_timeout):
-                verdict = judge(problem, episode, sandbox, reward_function, cfg.wrong_reward)
-        except OutOfTime:
-            verdict = too_slow
-        verdicts.append(verdict)
-    return verdicts
-
-
-def judge(
-    problem: Problem,
-    episode: Episode,
-    sandbox: Sandbox,
-    user_reward: RewardFunction | None = None,
-    wrong: float = -1.0,
-) -> Verdict:
-    """Return a verdict on one episode. If the grader fails, the episode counts as wrong."""
-    if user_reward is None and problem.tests is None:
+def judge(problem: Problem, episode: Episode, sandbox: Sandbox, wrong: float = -1.0) -> Verdict:
+    """Return our grader's verdict on one episode. If it fails, the episode counts as wrong."""
+    if problem.tests is None:
         return _judge_answer(problem, episode, wrong)
     try:
-        if user_reward is not None:
-            return _as_verdict(user_reward(problem, episode), wrong)
         return _judge_program(problem, episode, sandbox, wrong)
-    except (Exception, SystemExit) as error:  # one odd row must not end a run of days
-        return Verdict(wrong, f"{type(error).__name__}: {error}")
+    except Exception as error:  # one odd row must not end a run of days
+        return Verdict(wrong, describe_failure(error))
+
+
+def describe_failure(error: BaseException) -> str:
+    """Return an error as one line that can be printed and saved, even with a lone surrogate."""
+    return f"{type(error).__name__}: {error}".encode(errors="replace").decode()
 
 
 def report_failures(verdicts: list[Verdict], cfg: Config) -> None:
-    """Warn of failures of the grader, and stop if the user's function failed every time."""
+    """Warn of failures of the grader, and stop if the user's code failed every time."""
     failures = [verdict.failure for verdict in verdicts if verdict.failure]
     if not failures:
         return
     summary = f"the grader failed on {len(failures)} of {len(verdicts)} episodes: {failures[0]}"
-    if (cfg.reward_function or cfg.environment) and len(failures) == len(verdicts):
-        flag = "--environment" if cfg.environment else "--reward-function"
-        raise RewardOutage(f"{summary}. Fix {flag}, and run this again.")
-    tqdm.write(f"warning: {summary}. They count as wrong.")
-
-
-def _awaited(function: RewardFunction, timeout: float, problem: Problem, episode: Episode) -> Any:
-    """Call the user's reward function, and wait for its result if it is async."""
-    score = function(problem, episode)
-    if inspect.isawaitable(score):
-        return user_thread().submit(lambda: score, timeout).result()
-    return score
+    own_code = {"--environment": cfg.environment, "--reward-function": cfg.reward_function}
+    flags = " or ".join(flag for flag, entry in own_code.items() if entry)
+    if flags and len(failures) == len(verdicts):
+        raise RewardOutage(f"{summary}. Fix {flags}, and run this again.")
+    voids = sum(verdict.is_void for verdict in verdicts)
+    left_out = f", and RL leaves {voids} of them out" if voids else ""
+    tqdm.write(f"warning: {summary}. They count as wrong{left_out}.")
 
 
 def _judge_answer(problem: Problem, episode: Episode, wrong: float) -> Verdict:
@@ -226,10 +182,110 @@ def _judge_program(problem: Problem, episode: Episode, sandbox: Sandbox, wrong: 
     return Verdict(outcome_reward(correct, wrong))
 
 
-def _as_verdict(score: Any, wrong: float) -> Verdict:
-    """Read what the user's reward function has returned: right or wrong, or a score."""
+# The user's reward.
+
+
+def load_reward(cfg: Config) -> Callable[..., Any] | None:
+    """Load any --reward-function on the thread that will call it, and check its arguments."""
+    if not cfg.reward_function:
+        return None
+    load = partial(load_function, "--reward-function", cfg.reward_function)
+    function = user_thread().submit(load).result() if _runs_with_tools(cfg) else load()
+    if not _takes_one_episode(function):
+        raise ValueError(
+            f"--reward-function {cfg.reward_function} must take (problem, episode), and return "
+            "that one episode's reward. See docs/grading.md."
+        )
+    return function
+
+
+def _takes_one_episode(function: Callable[..., Any]) -> bool:
+    """Say whether a function takes two arguments, and is not written for one of TRL's batches."""
+    try:
+        bound = inspect.signature(function, follow_wrapped=False).bind("problem", "episode")
+    except TypeError:
+        return False
+    return not _ARGUMENTS_IN_TRL & bound.arguments.keys()
+
+
+def _runs_with_tools(cfg: Config) -> bool:
+    """Say whether the reward runs on the tools' thread, where a connection of theirs works."""
+    if cfg.environment:
+        return True
+    entry = cfg.reward_function or ""
+    if not cfg.tools or _NEED_THE_MAIN_THREAD & imported_modules(entry).keys():
+        return False
+    return any(_own_files(entry) & _own_files(tool) for tool in cfg.tools)
+
+
+def _own_files(entry: str) -> set[Path]:
+    files = [file_of(entry), *imported_modules(entry).values()]
+    return {file for file in files if file and file.is_file()}
+
+
+def _judge_in_turn(problems: list[Problem], episodes: list[Episode], cfg: Config) -> list[Verdict]:
+    """Call the user's function, which may not be thread-safe, on one episode after another."""
+    function = load_reward(cfg)
+    assert function is not None
+    runs_with_tools = _runs_with_tools(cfg)
+    rewards: list[Future[Any]] = []
+    timeouts = 0
+    for problem, episode in zip(problems, episodes, strict=True):
+        if received_signal():  # the last call may have caught the KeyboardInterrupt
+            raise KeyboardInterrupt
+        if timeouts == len(rewards) == _FIRST_TIMEOUTS:  # an outage, and the rest would take hours
+            return [too_slow(cfg)] * len(episodes)
+        call = partial(function, problem, episode)
+        name = f"{cfg.reward_function} on {episode.reply!r}, for {problem.question!r}"
+        if runs_with_tools:
+            reward = user_thread().submit(call, cfg.reward_timeout, name)
+        else:
+            reward = _call_here(call, cfg.reward_timeout, name)
+        rewards.append(reward)
+        if timeouts == len(rewards) - 1 and not inspect.iscoroutinefunction(function):
+            timeouts += isinstance(reward.exception(), OutOfTime)
+    return [user_verdict(reward, cfg) for reward in rewards]
+
+
+def _call_here(call: Callable[[], Any], timeout: float, name: str) -> Future[Any]:
+    """Make a call on this thread. If it is async, it goes on beside others, on the user's."""
+    reward: Future[Any] = Future()
+    try:
+        with contextlib.chdir("."), main_thread_limit(timeout):
+            score = call()
+    except (Exception, SystemExit, OutOfTime) as error:  # one odd row must not end a run of days
+        reward.set_exception(error)
+        return reward
+    if inspect.isawaitable(score):
+        return user_thread().submit(lambda: score, timeout, name)
+    reward.set_result(score)
+    return reward
+
+
+def user_verdict(reward: Future[Any], cfg: Config) -> Verdict:
+    """Wait for the user's reward, and read it: right or wrong, a score, or a failure."""
+    if (error := reward.exception()) is not None:
+        return void(error, cfg)
+    score = reward.result()
     if type(score).__name__ in ("bool", "bool_"):  # numpy has a bool type too
-        return Verdict(outcome_reward(bool(score), wrong))
-    if not math.isfinite(score):
-        raise ValueError(f"the reward function returned {score}")
+        return Verdict(outcome_reward(bool(score), cfg.wrong_reward))
+    try:
+        if not math.isfinite(score):
+            raise ValueError(f"the reward function returned {score}")
+    except Exception as error:  # or it is no number
+        return void(error, cfg)
     return Verdict(float(score), is_score=True)
+
+
+def void(error: BaseException, cfg: Config) -> Verdict:
+    """Return the verdict for an error in the user's code. A blocked call stops the run instead."""
+    if isinstance(error, BlockedCall):
+        raise error
+    if isinstance(error, OutOfTime):
+        return too_slow(cfg)
+    return Verdict(cfg.wrong_reward, describe_failure(error), is_void=True)
+
+
+def too_slow(cfg: Config) -> Verdict:
+    cause = f"it took over --reward-timeout {cfg.reward_timeout:g}"
+    return Verdict(cfg.wrong_reward, cause, is_void=True)

@@ -3,9 +3,9 @@
 from nanotir.data import Problem
 from nanotir.ranks import share
 from nanotir.recipes import Config
+from nanotir.rl.environments import play_environments
 from nanotir.rl.grading import Grader, Group, Verdict, as_groups
 from nanotir.rollout import Agent, Episode, Sampling, rollout
-from nanotir.user.environment import open_environments
 
 
 def sample_groups(
@@ -26,18 +26,13 @@ def sample_groups(
     def sample_my_part(part: slice) -> list[tuple[Episode, Verdict]]:
         my_problems = all_problems[part]
         my_indices = all_indices[part]
-        questions = [cfg.phrase(problem.question, problem.domain) for problem in my_problems]
-
-        environments = []
         if cfg.environment:  # an option: each episode has tools with a state of their own
-            seeds = [f"{sampling.seed} {index // k}" for index in my_indices]  # a group shares one
-            environments = open_environments(agent, my_problems, seeds, cfg)
-            for place, environment in enumerate(environments):
-                questions[place] += environment.observation
+            return play_environments(agent, my_problems, my_indices, k, sampling, cfg, progress)
 
+        questions = [cfg.phrase(problem.question, problem.domain) for problem in my_problems]
         # `grader` calls `grade` from reward.py on each episode that ends, while the others go on.
-        with Grader(my_problems, agent.sandbox, cfg, environments) as grader:
-            episodes = rollout(
+        with Grader(my_problems, agent.sandbox, cfg) as grader:
+            rollout(
                 agent,
                 questions,
                 seed=sampling.seed,
@@ -46,10 +41,8 @@ def sample_groups(
                 progress=progress,
                 indices=my_indices,
                 on_end=grader.add,
-                toolboxes=environments,
+                systems=[problem.system for problem in my_problems],
             )
-            for place, environment in enumerate(environments):
-                episodes[place].observation = environment.observation
             return grader.results()
 
     # `share` calls `sample_my_part` once on each rank, and then gives every rank all the results.

@@ -24,6 +24,7 @@ from nanotir.rollout import Agent, Sampling
 from nanotir.run.checkpoint import Checkpoint, is_due, read_progress
 from nanotir.run.folder import RunFolder
 from nanotir.run.saved_model import save_model
+from nanotir.user.time_limits import note_blocked_calls_in
 from nanotir.variants.pool import Pool
 
 _Sets = dict[str, list[Problem]]
@@ -75,7 +76,7 @@ class Progress:
             migration.add_problems(self._notes["pool"], problems, agent.chat, cfg.seed)
         self.pool = Pool(agent, problems, sampling, cfg, self._notes.get("pool"))
         folder.rewind(self.steps_done)
-        self._restart_clocks()
+        self._begin_step()
 
     def __enter__(self) -> Self:
         return self
@@ -146,10 +147,11 @@ class Progress:
         is_milestone = is_due(step, cfg.keep_every) or step == cfg.steps
         if cfg.save_every and (is_due(step, cfg.save_every) or is_milestone):
             self._checkpoint.save()
-        self._restart_clocks()
+        self._begin_step()
 
-    def _restart_clocks(self) -> None:
+    def _begin_step(self) -> None:
         """Start timing a step. What came before it, such as an evaluation, does not count."""
+        note_blocked_calls_in(self._folder.path / f"blocked-step-{self.steps_done + 1:04d}.jsonl")
         imbalance_since_last_call()
         self._clock = time.perf_counter()
 
@@ -184,6 +186,7 @@ def evaluate_policy(
     policy: Policy, agent: Agent, sets: _Sets, name: str, folder: RunFolder, cfg: Config
 ) -> dict[str, Any]:
     """Score the policy's present weights, save the episodes under `name`, and print a line."""
+    note_blocked_calls_in(folder.path / f"blocked-eval-{name}.jsonl")
     agent.sampler.load_weights(policy.weights())
     scores, episodes = evaluate(agent, sets, cfg, f"evaluate {name}")
     agent.sampler.sleep()

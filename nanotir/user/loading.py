@@ -1,11 +1,15 @@
 """From "FILE.py:NAME" to the user's code, for --tools, --environment and --reward-function."""
 
+import ast
+import contextlib
 import hashlib
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from importlib.util import resolve_name
+from itertools import accumulate
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -71,8 +75,60 @@ def fingerprint(entry: str) -> str:
 
 
 def fingerprints(*entries: str | None) -> dict[str, str]:
-    """Map each entry that is not None to its hash."""
-    return {entry: fingerprint(entry) for entry in entries if entry}
+    """Map each entry that is not None to its hash, and so each of the user's files it imports."""
+    hashes = {}
+    for entry in filter(None, entries):
+        hashes[entry] = fingerprint(entry)
+        for module, file in imported_modules(entry).items():
+            if file:
+                hashes[f"{module} (imported by {entry})"] = fingerprint(f"{file}:")
+    return hashes
+
+
+def imported_modules(entry: str) -> dict[str, Path | None]:
+    """Map each module that an entry's file imports to its file, or to None for a library.
+
+    The user's own modules lie in that file's folder or in the current one. Their imports count too.
+    """
+    start = file_of(entry)
+    modules: dict[str, Path | None] = {}
+    unread = [(start, "")] if start.is_file() else []
+    while unread:
+        for name in _imports(*unread.pop()):
+            if name in modules or name.partition(".")[0] == "nanotir":
+                continue
+            modules[name] = file = _find_module(name, [start.parent, Path.cwd()])
+            if file:
+                package = name if file.name == "__init__.py" else name.rpartition(".")[0]
+                unread.append((file, package))
+    return modules
+
+
+def file_of(entry: str) -> Path:
+    return Path(entry.rpartition(":")[0]).resolve()
+
+
+def _imports(file: Path, package: str) -> Iterator[str]:
+    """Yield whatever may be a module in a file's imports: for `from a import b`, a and a.b."""
+    names = []
+    with contextlib.suppress(SyntaxError, ValueError, ImportError):  # loading names the mistake
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                names += [f"{module}.{alias.name}" for alias in node.names]
+    for name in names:
+        yield from accumulate(name.split("."), "{}.{}".format)
+
+
+def _find_module(name: str, folders: list[Path]) -> Path | None:
+    for folder in folders:
+        place = folder.joinpath(*name.split("."))
+        for file in (place / "__init__.py", place.with_suffix(".py")):
+            if file.is_file():
+                return file.resolve()
+    return None
 
 
 def _source(function: _Function) -> str:
@@ -99,7 +155,8 @@ def _run_once(path: Path, content: bytes) -> ModuleType:
     # While it loads, its neighbours come first, as for any script. Later they hide no library.
     sys.path.insert(0, str(path.parent))
     try:
-        exec(compile(content, path, "exec"), vars(module))
+        with contextlib.chdir("."):  # it may change the folder that our paths start from
+            exec(compile(content, path, "exec"), vars(module))
     finally:
         sys.path.remove(str(path.parent))
         sys.path.append(str(path.parent))

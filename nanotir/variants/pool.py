@@ -185,8 +185,8 @@ class Pool:
         if self._cfg.group_accuracy is None:
             return False
         low, high = self._cfg.group_accuracy
-        accuracy = fmean(verdict.correct for verdict in entry.verdicts)
-        return not low <= accuracy <= high
+        correct = [verdict.correct for verdict in entry.verdicts if not verdict.is_void]
+        return not correct or not low <= fmean(correct) <= high
 
 
 def _as_groups(entries: list[_Entry]) -> list[Group]:

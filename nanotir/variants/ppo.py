@@ -28,14 +28,17 @@ def add_token_advantages(models: Models, rows: list[Row], rewards: Tensor, cfg: 
 
     Each episode goes through the formulas by itself, as a (1, T) tensor. One table of a whole step
     would be mostly padding, since its longest episode is several times the average.
+
+    A void episode has the reward NaN and an empty mask, so none of its tokens takes part.
     """
     if not rows:
         return
     masks = [_tensor(row["mask"]).bool() for row in rows]
 
     if cfg.advantage == "reinforce-baseline":
-        rewards = rewards - rewards[:, :1]  # makes equal rewards exactly 0, as in grpo_tcr.py
-        rewards = rewards - rewards.mean(dim=1, keepdim=True)
+        first = rewards.isnan().int().argmin(dim=1, keepdim=True)  # of each group, that has one
+        rewards = rewards - rewards.gather(1, first)  # makes equal rewards 0, as in grpo_tcr.py
+        rewards = rewards - rewards.nanmean(dim=1, keepdim=True)
     rewards_by_token = list(map(token_rewards, rewards.reshape(-1, 1), masks))
     if models.reference is not None:  # the KL is taken from each token's reward
         for index, reference_logprobs in enumerate(score_rows(models.reference, rows, cfg)):
