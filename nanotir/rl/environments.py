@@ -84,10 +84,10 @@ def _reset(plays: list[_Play], agent: Agent, cfg: Config) -> None:
         else:
             resets.append((play, play.environment.reset(play.problem.row or {})))
 
-    for play, future in resets:
-        error = future.exception()
+    for play, reset in resets:
+        error = reset.exception()
         if error is None:
-            play.observation = future.result()
+            play.observation = reset.result()
             error = _why_unplayable(play, agent, cfg)
         if error is not None:
             play.observation = ""

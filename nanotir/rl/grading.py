@@ -272,8 +272,8 @@ def user_verdict(reward: Future[Any], cfg: Config) -> Verdict:
     try:
         if not math.isfinite(score):
             raise ValueError(f"the reward function returned {score}")
-    except Exception as error:  # or it is no number
-        return void(error, cfg)
+    except Exception as mistake:  # or it is no number
+        return void(mistake, cfg)
     return Verdict(float(score), is_score=True)
 
 
