@@ -193,7 +193,7 @@ def rehearse(folder: Path, args: argparse.Namespace) -> dict[str, bool]:
         "SFT kept every trajectory": "kept 64 of 64" in log and "SFT:" in log,
         "the stop saved, and the resume went on": "Resuming RL after step 1" in log,
         "each step was made once": [step["step"] for step in steps] == [1, 2],
-        "calls ran": all(step["tool_success"] > 0.9 for step in steps),
+        "calls ran": all((step["tool_success"] or 0) > 0.9 for step in steps),
         "each domain had right and wrong episodes": all(0 < steps[0][one] < 1 for one in domains),
         f"{stops} episodes ran to {budget:,} tokens": stops > 0,
         "the updates had a gradient": all(step["grad_norm"] > 0 for step in steps),

@@ -208,7 +208,7 @@ class Config:
     """FILE.py:NAME. NAME(problem, episode) grades in place of ours: True or False, or any number,
     where 1 or more counts as right."""
     reward_timeout: float = setting(60.0, above=0, may_change=True)
-    """Seconds that --reward-function may take on one episode, which then counts as wrong."""
+    """Seconds that your reward or `reset` may take on one episode. RL leaves out a slower one."""
     wrong_reward: float = -1.0
     """The reward of a wrong answer. That of a right one is 1."""
     tool_bonus: float = setting(0.1, at_least=0)

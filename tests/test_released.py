@@ -153,13 +153,16 @@ def test_two_ranks_end_as_they_did_under_the_release(command, tmp_path):
     assert_same_end(tmp_path, "v3_two_ranks")
 
 
-MEASURED_ANOTHER_WAY = ("entropy", "clip_fraction", "logprob_gap")  # see CHANGELOG.md
+# CHANGELOG.md says how each of these has changed.
+MEASURED_ANOTHER_WAY = ("entropy", "clip_fraction", "logprob_gap", "tokens_before_call")
 
 
 def assert_same_end(tmp_path, name):
     folder, finished = tmp_path / name, RELEASED / "finished" / name
     steps = read_jsonl(folder / "metrics.jsonl")
     for step, expected in zip(steps, read_jsonl(finished / "metrics.jsonl"), strict=True):
+        if not expected["tool_calls"]:
+            expected["tool_success"] = None  # it was written as 0
         for key, value in expected.items():
             if isinstance(value, float):
                 value = pytest.approx(value, rel=1e-2, abs=1e-5)

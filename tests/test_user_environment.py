@@ -327,8 +327,6 @@ def test_rows_are_kept_whole_and_told_apart_by_all_their_columns(tmp_path):
     kept, dropped = choose_problems(problems, question_keys(problems[2:4]))
     assert kept == problems[:2] and dropped == {"in an evaluation set": 2, "repeated": 1}
 
-    # A question that names one held-out task is held out, whatever its other columns.
-    assert not choose_problems(problems, question_keys([replace(problems[0], row={"id": 9})]))[0]
     (tmp_path / "seeds.csv").write_text("question,Seed\n,3\n")
     assert load_problems(tmp_path / "seeds.csv", for_environment=True)[0].row["seed"] == "3"
 

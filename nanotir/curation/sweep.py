@@ -28,6 +28,7 @@ from nanotir.rl.groups import sample_groups
 from nanotir.rollout import Agent, Sampling
 from nanotir.settings.fields import changed_settings, tagged
 from nanotir.user.loading import fingerprints
+from nanotir.user.time_limits import note_blocked_calls_in
 
 Record = dict[str, Any]  # a line of a JSON Lines file
 
@@ -65,6 +66,7 @@ def sweep(
     for start in range(already_done, len(problems), chunk_size):
         chunk_problems = problems[start : start + chunk_size]
         title = f"from problem {start} of {len(problems)}"
+        note_blocked_calls_in(out.with_name(f"{out.name}.blocked-{start}"))
         groups = sample_groups(agent, chunk_problems, k, sampling, cfg, start, title)
         report_failures([verdict for group in groups for verdict in group.verdicts], cfg)
         rows = [row for group in groups for row in to_rows(group)]
@@ -143,7 +145,7 @@ class ProgressFile:
         for entry, content in self._header["files"].items():
             if cfg.accept_edits or saved_files.get(entry, content) == content:
                 continue
-            if holds_grades or entry in cfg.tools:
+            if holds_grades or any(tool in entry for tool in cfg.tools):
                 self.refuse(f"the file of {entry} has changed, and --accept-edits is not set")
             print(f"The file of {entry} has changed. It grades the saved episodes too.")
 
@@ -175,7 +177,8 @@ def filter_problems(
 
 def _rated(group: Group) -> list[Record]:
     """Return one row: the group's problem, with its accuracy and its difficulty."""
-    accuracy = fmean(group.correct)
+    correct = [verdict.correct for verdict in group.verdicts if not verdict.is_void]
+    accuracy = fmean(correct) if correct else 0.0
     if accuracy >= 0.75:
         difficulty = "easy"
     elif accuracy <= 0.25:

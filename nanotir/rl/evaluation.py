@@ -10,12 +10,13 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
+from nanotir.chat import Chat
 from nanotir.data import Problem
 from nanotir.graders import final_answer, same_answer
 from nanotir.ranks import share
 from nanotir.readers.overlap import group_repeats
 from nanotir.recipes import Config
-from nanotir.rl.grading import Group, report_failures
+from nanotir.rl.grading import Group, graded_reply, report_failures
 from nanotir.rl.groups import sample_groups
 from nanotir.rl.intervals import accuracy_interval, interval
 from nanotir.rl.metrics import episode_metrics, episode_record
@@ -32,7 +33,7 @@ def evaluate(
     sampling = Sampling(cfg.seed, cfg.eval_temperature, cfg.eval_top_p)
     groups = sample_groups(agent, all_problems, cfg.eval_k, sampling, cfg, progress=title)
     report_failures([verdict for group in groups for verdict in group.verdicts], cfg)
-    votes = share(len(groups), lambda part: [_vote(group) for group in groups[part]])
+    votes = share(len(groups), lambda part: [_vote(group, cfg) for group in groups[part]])
     lowest = _score_of_a_failure(groups, cfg)
 
     scores_by_set = {}
@@ -41,12 +42,12 @@ def evaluate(
     for name, problems in sets.items():
         part = slice(start, start + len(problems))
         start = part.stop
-        scores_by_set[name] = _scores(groups[part], votes[part], lowest)
+        scores_by_set[name] = _scores(groups[part], votes[part], lowest, agent.chat)
         for group in groups[part]:
             for episode, verdict in group.judged:
                 record = episode_record(agent.chat, group.problem, episode, verdict)
                 records.append({"set": name} | record)
-    return _scores(groups, votes, lowest) | {"sets": scores_by_set}, records
+    return _scores(groups, votes, lowest, agent.chat) | {"sets": scores_by_set}, records
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
@@ -67,7 +68,7 @@ def _score_of_a_failure(groups: list[Group], cfg: Config) -> float | None:
     return min(cfg.wrong_reward, *scores) if scores else None
 
 
-def _vote(group: Group) -> float:
+def _vote(group: Group, cfg: Config) -> float:
     """Return a group's maj@k: 1 if its commonest answer is right, and a share of 1 for a tie."""
     if group.problem.tests is not None or group.problem.domain == "environment":
         return fmean(group.correct)  # programs and final states cannot vote
@@ -77,7 +78,7 @@ def _vote(group: Group) -> float:
         return 0.0
     rivals: Counter[str] = Counter()
     for episode, verdict in group.judged:
-        answer = final_answer(episode.reply)
+        answer = final_answer(graded_reply(episode, cfg))
         if answer and not verdict.correct:  # missing answers do not vote
             equal = (other for other in rivals if same_answer(answer, other, finished=True))
             rivals[next(equal, answer)] += 1  # so 1/2 and 0.5 vote together
@@ -86,7 +87,9 @@ def _vote(group: Group) -> float:
     return 1 / (1 + list(rivals.values()).count(right_votes))  # ties share the win
 
 
-def _scores(groups: list[Group], votes: list[float], lowest: float | None) -> dict[str, Any]:
+def _scores(
+    groups: list[Group], votes: list[float], lowest: float | None, chat: Chat
+) -> dict[str, Any]:
     """Sum up some groups, given each one's maj@k, and the score of a failure if there are scores.
 
     docs/running.md explains the keys.
@@ -112,7 +115,7 @@ def _scores(groups: list[Group], votes: list[float], lowest: float | None) -> di
         "pass_interval": accuracy_interval(passed),
         "maj_interval": accuracy_interval(majorities),
         "pass_at": {str(j): fmean(pass_at_k(n, right, j) for n, right in counts) for j in sizes},
-        **episode_metrics(groups),
+        **episode_metrics(groups, chat),
     }
     if lowest is not None:
         means = [fmean(lowest if one.failure else one.outcome for one in own) for own in samples]

@@ -11,7 +11,7 @@ import inspect
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nanotir.chat import PYTHON
+from nanotir.chat.hermes import ends_in_think
 from nanotir.data import Problem
 from nanotir.errors import TrainingError
 from nanotir.hardware import cores_per_rank
@@ -108,8 +109,9 @@ class Grader:
         """Take the finished episode of `problems[place]`."""
         self._episodes[place] = episode
         if not self._cfg.reward_function:
+            graded = replace(episode, reply=graded_reply(episode, self._cfg))
             self._verdicts[place] = self._threads.submit(
-                judge, self._problems[place], episode, self._sandbox, wrong=self._cfg.wrong_reward
+                judge, self._problems[place], graded, self._sandbox, wrong=self._cfg.wrong_reward
             )
 
     def results(self) -> list[tuple[Episode, Verdict]]:
@@ -121,6 +123,15 @@ class Grader:
         else:
             verdicts = [self._verdicts[place].result() for place in places]
         return list(zip(episodes, verdicts, strict=True))
+
+
+def graded_reply(episode: Episode, cfg: Config) -> str:
+    """Return the last turn in a form that shows the grader where the model was only thinking."""
+    if ends_in_think(cfg.reply_start):  # we open ZeroTIR's thought, and a box anywhere counts
+        return episode.reply.replace("<think>", "")
+    if ends_in_think("".join(call.prose for call in episode.calls)):  # a thought may span calls
+        return "<think>" + episode.reply
+    return episode.reply
 
 
 def judge_all(asked: list[tuple[Problem, Episode]], sandbox: Sandbox, cfg: Config) -> list[Verdict]:

@@ -60,14 +60,15 @@ def _names_in(parts: list[dict[str, float]]) -> list[str]:
     return list(dict.fromkeys(name for part in parts for name in part))
 
 
-def rollout_metrics(groups: list[Group], cfg: Config) -> dict[str, Any]:
+def rollout_metrics(groups: list[Group], chat: Chat, cfg: Config) -> dict[str, Any]:
     """Sum up a step's episodes. Pass the filter's dropped groups too, or accuracy cannot move."""
     all_terms = []
     has_equal_rewards = []
     for group in groups:
-        all_terms += group.reward_terms
-        distinct_rewards = {terms["reward"] for terms in group.reward_terms}
-        has_equal_rewards.append(len(distinct_rewards) == 1)
+        pairs = zip(group.reward_terms, group.verdicts, strict=True)
+        counted = [terms for terms, verdict in pairs if not verdict.is_void]
+        all_terms += counted
+        has_equal_rewards.append(len({terms["reward"] for terms in counted}) <= 1)
 
     metrics: dict[str, Any] = {}
     for name in _names_in(all_terms):  # a term that an episode lacks is 0 there
@@ -82,7 +83,7 @@ def rollout_metrics(groups: list[Group], cfg: Config) -> dict[str, Any]:
         for entry in (PYTHON, *cfg.tools):
             _, _, name = entry.rpartition(":")
             metrics[f"tool_calls/{name}"] = 0.0
-    return metrics | episode_metrics(groups)
+    return metrics | episode_metrics(groups, chat)
 
 
 def update_metrics(updates: list[dict[str, float]]) -> dict[str, Any]:
@@ -96,7 +97,7 @@ def update_metrics(updates: list[dict[str, float]]) -> dict[str, Any]:
     return dict.fromkeys(["clip_fraction", "kl"], 0.0 if updates else None) | metrics
 
 
-def episode_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+def episode_metrics(groups: Sequence[Group], chat: Chat) -> dict[str, Any]:
     """Return the numbers that RL steps and evaluations both report."""
     metrics: dict[str, Any] = {}
     for domain in sorted({group.problem.domain for group in groups}):
@@ -108,28 +109,28 @@ def episode_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     without_code = [verdict.correct for episode, verdict in judged if not episode.calls]
     metrics["accuracy_with_code"] = fmean(with_code) if with_code else None
     metrics["accuracy_without_code"] = fmean(without_code) if without_code else None
-    metrics |= tool_use([episode for episode, _ in judged])
+    metrics |= tool_use([episode for episode, _ in judged], chat)
     metrics["grader_failures"] = sum(bool(verdict.failure) for _, verdict in judged)
     return metrics
 
 
-def tool_use(episodes: Sequence[Episode]) -> dict[str, Any]:
+def tool_use(episodes: Sequence[Episode], chat: Chat) -> dict[str, Any]:
     """Describe how the episodes went, whether right or wrong."""
     calls = []
     turn_lengths = []
     lengths_before_call = []
     for episode in episodes:
-        lengths = [len(turn) for turn in episode.turns()]
         calls += episode.calls
-        turn_lengths += lengths
+        turn_lengths += [len(turn) for turn in episode.turns()]
         if episode.calls:
-            lengths_before_call.append(lengths[0])
+            reasoning = chat.tokenizer.encode(episode.calls[0].prose, add_special_tokens=False)
+            lengths_before_call.append(len(reasoning))
     return {
         "tokens_per_turn": fmean(turn_lengths) if turn_lengths else 0.0,
-        "tokens_before_call": fmean(lengths_before_call) if lengths_before_call else 0.0,
+        "tokens_before_call": fmean(lengths_before_call) if lengths_before_call else None,
         "response_tokens": fmean(episode.response_length for episode in episodes),
         "tool_calls": len(calls) / len(episodes),
-        "tool_success": fmean(call.ok for call in calls) if calls else 0.0,
+        "tool_success": fmean(call.ok for call in calls) if calls else None,
         "code_ratio": fmean(bool(episode.calls) for episode in episodes),
         "truncated": fmean(episode.stop == "length" for episode in episodes),
         "stops": dict(Counter(episode.stop for episode in episodes)),

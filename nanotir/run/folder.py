@@ -9,6 +9,7 @@
     evals.jsonl         held-out scores along the way
     held_out.jsonl      the problems that --hold-out has kept out of training
     filtered.jsonl      the problems that --filter-k has kept
+    blocked-*.jsonl     calls of the user's code that never returned, which a resume skips
     episodes/           sampled episodes, as JSON Lines
     report.html         all that as a page, by report.py
 
@@ -184,8 +185,9 @@ class RunFolder:
         """Let the run resume although the code of each "FILE.py:NAME" will have changed."""
         if RANK == 0:
             config = read_json_object(self.path / "config.json")
-            for entry in entries:
-                config["code"].pop(entry, None)
+            for name in list(config["code"]):  # an entry, or a module that one imports
+                if any(entry and entry in name for entry in entries):
+                    del config["code"][name]
             write_json_object(self.path / "config.json", config)
 
     def rewind(self, step: int) -> None:

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from nanotir import migration
 from nanotir.chat import Chat
-from nanotir.console import cut_off_note
+from nanotir.console import cut_off_note, mean_score
 from nanotir.data import Problem
 from nanotir.errors import TrainingError
 from nanotir.packing import Row
@@ -105,7 +105,7 @@ class Progress:
             "rollout_seconds": self._lap(),
             "update_seconds": 0.0,
             "rank_imbalance": imbalance_since_last_call(),
-            **rollout_metrics(sampled, self._cfg),
+            **rollout_metrics(sampled, self._agent.chat, self._cfg),
             "trained_groups": len(groups),
             "dropped_groups": len(dropped),
             "max_age": self.pool.max_age,
@@ -192,9 +192,10 @@ def evaluate_policy(
     agent.sampler.sleep()
     folder.write_episodes(f"eval-{name}", episodes)
     problems = f"{scores['problems']} problems of {', '.join(sets)}"
-    tqdm.write(
-        f"Held-out accuracy, {name}: {scores['avg']:.1%}{cut_off_note(scores)} on {problems}"
-    )
+    line = f"Held-out accuracy, {name}: {scores['avg']:.1%}{cut_off_note(scores)} on {problems}"
+    if "score" in scores:
+        line += f"; mean score {mean_score(scores)}"
+    tqdm.write(line)
     return scores
 
 
