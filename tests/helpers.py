@@ -180,12 +180,15 @@ def train_once(policy, lr=1e-2):
 
 def majority(answers, gold):
     """The maj@k of replies that box these answers. None boxes nothing."""
-    from nanotir.rl.evaluation import _vote  # not at the top, for the same reason
+    from nanotir.recipes import Config  # not at the top, for the same reason
+    from nanotir.rl.evaluation import _vote
     from nanotir.rl.grading import Group, judge
 
     problem = Problem("Q?", gold)
     episodes = [Episode(reply=f"\\boxed{{{answer}}}" if answer else "") for answer in answers]
-    return _vote(Group(problem, episodes, [judge(problem, one, None) for one in episodes]))
+    return _vote(
+        Group(problem, episodes, [judge(problem, one, None) for one in episodes]), Config()
+    )
 
 
 def make_updates_once(models, minibatches, cfg, step=1):

@@ -54,7 +54,7 @@ def test_the_interval_is_close_to_the_binomial_one():
 
 def test_scores(chat, sandbox):
     scripts = [[f"\\boxed{{{answer}}}{END}"] for answer in (7, 7, 7, 5, 5, 9)]
-    scripts += [[call_text(chat, code), END] for code in ("7", "1 / 0")]
+    scripts += [[call_text(chat, code, "Let me see."), END] for code in ("7", "1 / 0")]
     agent = Agent(chat, ScriptedSampler(chat, scripts), sandbox, 500, 2)
     scores, records = evaluate(agent, {"one": [Problem("Q?", "7")]}, Config(eval_k=8), "test")
     expected = {"avg": 0.375, "pass": 1, "maj": 1, "k": 8, "problems": 1, "tool_calls": 0.25}
@@ -63,7 +63,7 @@ def test_scores(chat, sandbox):
     assert scores["pass_at"] == pytest.approx({"1": 0.375, "2": 9 / 14, "4": 13 / 14, "8": 1})
     lengths = [[len(ids(chat, turn)) for turn in script] for script in scripts]
     assert scores["tokens_per_turn"] == fmean(sum(lengths, []))
-    assert scores["tokens_before_call"] == fmean(own[0] for own in lengths[6:])
+    assert scores["tokens_before_call"] == len(ids(chat, "Let me see."))
     assert [record["correct"] for record in records] == [True] * 3 + [False] * 5
 
 

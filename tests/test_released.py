@@ -162,7 +162,7 @@ def assert_same_end(tmp_path, name):
     steps = read_jsonl(folder / "metrics.jsonl")
     for step, expected in zip(steps, read_jsonl(finished / "metrics.jsonl"), strict=True):
         if not expected["tool_calls"]:
-            expected["tool_success"] = None  # it was written as 0
+            del expected["tool_success"]  # it was 0, and is now None
         for key, value in expected.items():
             if isinstance(value, float):
                 value = pytest.approx(value, rel=1e-2, abs=1e-5)

@@ -4,7 +4,7 @@ import pytest
 from helpers import episode_that_ran, read_jsonl
 
 from nanotir.data import Problem
-from nanotir.recipes import Config
+from nanotir.recipes import Config, get_recipe
 from nanotir.rl.agent import load_toolbox
 from nanotir.rl.grading import judge, judge_all
 from nanotir.rollout import Episode, ToolCall
@@ -64,3 +64,31 @@ def test_only_a_failure_of_the_users_code_is_void(sandbox, tmp_path):
     broken = Problem("", "", "code", {"no": "tests"})
     (ours,) = judge_all([(broken, episode_that_ran("1"))], sandbox, Config())
     assert ours.failure and not ours.is_void
+
+
+@pytest.mark.parametrize(
+    "recipe, before_call, reply, is_right",
+    [
+        ("demo", "<think>Let me try.", "Maybe \\boxed{42}. No.</think> It is 17.", False),
+        ("demo", "<think>Let me try.", "So it is 42.</think> \\boxed{42}", True),
+        ("demo", "<think>Easy.</think>", "\\boxed{42}", True),
+        ("zerotir-reinforce", "Let me try.", "\\boxed{42}</think> Done.", True),
+        ("zerotir-reinforce", "<think>Let me try.", "<think>It is \\boxed{42}", True),
+    ],
+)
+def test_a_thought_that_the_model_opened_may_span_a_call(recipe, before_call, reply, is_right):
+    episode = Episode(calls=[ToolCall(before_call, "6*7", "42", True)], reply=reply)
+    (verdict,) = judge_all([(Problem("Q?", "42"), episode)], None, get_recipe(recipe))
+    assert verdict.correct == is_right
+
+
+def test_the_module_that_caused_an_outage_may_be_fixed(run, tiny_model, tmp_path):
+    flags = ["--size", "smoke", "--model", tiny_model, "--trajectories", "None", "--steps", 1]
+    flags += ["--reward-function", "own.py:score", "--eval-problems", "None", "--out", "run"]
+    (tmp_path / "own.py").write_text("def score(problem, episode):\n import rule\n return rule.ok")
+    (tmp_path / "rule.py").write_text("1 / 0")
+    with pytest.raises(SystemExit, match="ZeroDivisionError"):
+        run("train.py", *flags)
+    (tmp_path / "rule.py").write_text("ok = True")
+    run("train.py", *flags)
+    assert read_jsonl(tmp_path / "run" / "metrics.jsonl")[0]["accuracy"] == 1

@@ -39,7 +39,7 @@ def test_own_problems_give_up_a_part_that_no_stage_trains_on(run, tiny_model, tm
     assert asked("episodes/step-*") == set(questions) - held_out
     output = capsys.readouterr().out
     assert "Held out 6 of the 60 problems in mine.jsonl" in output
-    assert output.count(" the held-out part of mine.jsonl") == 4  # three stages, and the table
+    assert output.count(" the held-out part of mine.jsonl") == 5  # the plan, 3 stages, the table
     assert "kept 54 of 60; dropped 6 (in an evaluation set)" in output
     assert "the held-out part of mine.jsonl" in (tmp_path / "run" / "report.html").read_text()
 

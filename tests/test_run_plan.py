@@ -73,3 +73,10 @@ def test_a_thinking_model_needs_a_budget_from_the_user(run, problems, tmp_path):
         with pytest.raises(SystemExit, match="thinks before it answers.*--max-response-tokens"):
             run(script, "--model", model, "--problems", problems, *flags)
     run("train.py", "--model", model, "--problems", problems, "--dry-run", *SHORT)
+
+
+def test_a_model_keeps_its_plain_dialogue(run, tiny_model, trajectories, problems, capsys):
+    flags = ["--trajectories", trajectories, "--plain-dialogue", "--out", "first"]
+    run("sft.py", "--model", tiny_model, *flags)
+    run("train.py", "--model", "first/sft", "--problems", problems, "--dry-run")
+    assert "\nUser: What is " in capsys.readouterr().out

@@ -378,7 +378,7 @@ def test_each_call_reaches_its_tool_and_is_counted_there(make_agent):
     )
     assert all(call.output in read for call in calls)
 
-    use = tool_use(episodes)
+    use = tool_use(episodes, agent.chat)
     assert (use["tool_calls"], use["tool_success"]) == (3, 2 / 6)
     assert {key: value for key, value in use.items() if "/" in key} == {
         "tool_calls/price": 1.5,

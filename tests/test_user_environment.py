@@ -347,6 +347,8 @@ def test_bad_input(cfg, run, tmp_path, flags, message):
     script, *words = flags.split()
     if "--environment" not in words:
         words += ["--environment", cfg.environment]
+    if script == "train.py":
+        words += ["--problems", write_jsonl(tmp_path / "rows.jsonl", [{"seed": 1}])]
     with pytest.raises(SystemExit, match=message):
         run(script, *words, "--model", cfg.model)
     assert not (tmp_path / "runs").exists()

@@ -105,6 +105,7 @@ def split_problems(
         question = cfg.phrase(problem.question, problem.domain)
         return len(chat.prompt(question, problem.system)) > cfg.max_prompt_tokens
 
+    source = str(cfg.problems)
     is_old = _began_without_twins(folder)
     if is_old:
         problems = [_as_read_before(problem) for problem in problems]
@@ -113,19 +114,19 @@ def split_problems(
     distinct, dropped = choose_problems(problems, keys, is_too_long)
     chosen = _without_questions(distinct, keys) if is_old else without_twins(distinct, held_out)
     dropped[A_TWIN] = len(distinct) - len(chosen)
-    report_selection(f"Problems in {cfg.problems}", len(chosen), +dropped)
+    report_selection(f"Problems in {source}", len(chosen), +dropped)
     if not cfg.hold_out:
         return chosen, []
 
     held_out_part = read_stored_problems(folder.path / "held_out.jsonl")  # a run keeps its split
     if not held_out_part:
-        held_out_part = _draw_tenth(chosen, cfg.problems, folder.trained_on, with_twins=not is_old)
+        held_out_part = _draw_tenth(chosen, source, folder.trained_on, with_twins=not is_old)
     keys = question_keys(held_out_part, [] if is_old else chosen)
     trained_part, _ = choose_problems(chosen, keys)
     if is_old:
         trained_part = _without_questions(trained_part, keys)
     if held_out_part:
-        _report_split(len(chosen), len(held_out_part), len(trained_part), cfg.problems)
+        _report_split(len(chosen), len(held_out_part), len(trained_part), source)
     return trained_part, held_out_part
 
 
