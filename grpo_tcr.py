@@ -7,8 +7,8 @@ All the model's tokens in a better episode are made more likely, and in a worse 
 DemyAgent's recipe, GRPO-TCR, is named for three choices:
 
     Token-level loss   every token counts the same, whatever the length of its episode
-    Clip-higher        a good token is pushed up until its probability has risen by 28%, but a bad
-                       token is pushed down only until its probability has fallen by 20%
+    Clip-higher        a good token gets no gradient if the step's earlier updates have raised its
+                       probability by 28%. A bad token gets none if they have lowered it by 20%
     Reward shaping     overlong episodes are penalised, which is in reward.py
 
 Shapes: P problems with G episodes each; a batch of B episodes, padded to T tokens.
@@ -78,8 +78,8 @@ def token_logprobs(
 #     A < 0   the token is pushed down, unless r is already below 1 - clip_low  = 0.8
 #
 # In a step's first update r is 1, up to rounding, so the clip acts only from the second update on.
-# It is one-sided: a good token whose r has fallen is still pushed up. And it only removes a
-# gradient, so it cannot stop one update from overshooting these limits.
+# Each token meets only one of the two limits: a good token whose r has fallen is still pushed up.
+# And the clip only removes a gradient, so it cannot stop one update from overshooting the limits.
 #
 # Why is the upper limit 1.28 rather than 1.2? A likely token never meets it: from p_old = 0.9, r
 # is at most 1 / 0.9. So the limit holds back only less likely tokens. Raising it lets a rare good

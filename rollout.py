@@ -116,7 +116,7 @@ def run_episode(
     """Grow one episode to its end. Each round looks at the episode, and does what it needs next.
 
     If the model's turn holds a whole call, the call runs. Otherwise the model generates more.
-    So a paused episode can enter this loop at any point, just as a new one does.
+    All state is in `episode`, so --max-age can pause one, and enter this loop again at any point.
 
     This is a generator. At each `yield` it hands `Rollout` a job and waits, while the other
     episodes go on. `Rollout` then sends back the job's result, which is the value of the `yield`.
@@ -146,8 +146,8 @@ def _next_request(agent: Agent, episode: Episode, index: int, sampling: Sampling
     """Describe what the sampler should continue, and where it should stop."""
     # Each request gets a seed of its own, or all the episodes of a group would be the same.
     seed = random.Random(f"{sampling.seed} {index} {len(episode.tokens)}").getrandbits(63)
-    # The sampler stops at every ```, in case that closes a call. If it only opened one,
-    # `_find_call` returns None, and `run_episode` asks the sampler to continue.
+    # In the fenced format, the sampler stops at each fence, in case that closes a call. If it only
+    # opened one, `run_episode` asks the sampler to continue. A hermes call stops at the end token.
     may_call = _looks_for_calls(agent, episode)
     stop_strings = agent.chat.stop_strings(episode.reply, may_call=may_call)
     return Request(
@@ -307,7 +307,7 @@ class _Running:
     episode: Episode
     loop: Generator[Request | Call, Any, None]  # its `run_episode`, which is waiting at a `yield`
     toolbox: Toolbox
-    call: Future[Result] | None = None  # its call, while one is running
+    pending: Future[Result] | None = None  # the result of its call, while one is running
 
 
 class Rollout:
@@ -323,8 +323,8 @@ class Rollout:
         agent = replace(self._agent, toolbox=toolbox) if toolbox else self._agent
         loop = run_episode(agent, episode, index, self._sampling)
         # With --max-age, the call of a paused episode may still be running. Keep it.
-        call = self.running[index].call if index in self.running else None
-        self.running[index] = _Running(episode, loop, agent.toolbox, call)
+        pending = self.running[index].pending if index in self.running else None
+        self.running[index] = _Running(episode, loop, agent.toolbox, pending)
         self._resume(index, None)  # sending None starts a generator
 
     def step(self) -> None:
@@ -338,13 +338,13 @@ class Rollout:
             if agent.deterministic:
                 return
         else:  # every episode is waiting for its call
-            calls = [running.call for running in self.running.values() if running.call]
-            wait(calls, return_when=ALL_COMPLETED if agent.deterministic else FIRST_COMPLETED)
+            results = [running.pending for running in self.running.values() if running.pending]
+            wait(results, return_when=ALL_COMPLETED if agent.deterministic else FIRST_COMPLETED)
 
         for index, running in list(self.running.items()):
-            if running.call and running.call.done():
-                result = running.call.result()
-                running.call = None
+            if running.pending and running.pending.done():
+                result = running.pending.result()
+                running.pending = None
                 self._resume(index, result)
 
     def pause(self) -> None:
@@ -363,8 +363,8 @@ class Rollout:
             return
         if isinstance(job, Request):
             self._agent.sampler.add(job)
-        elif running.call is None:  # after a pause, the call is running already
-            running.call = _start_call(self._agent.sandbox, running.toolbox, job)
+        elif running.pending is None:  # after a pause, the call is running already
+            running.pending = _start_call(self._agent.sandbox, running.toolbox, job)
 
 
 def _start_call(sandbox: Sandbox, toolbox: Toolbox, call: Call) -> Future[Result]:

@@ -16,8 +16,8 @@ False, and what the code had printed by then is kept.
     'TimeoutError: the code ran for more than 0.5 seconds\n'
 
 Starting Python and importing sympy would take most of a call's time, so a few servers do that ahead
-of time, each with other libraries. A server only forks workers. A call goes from the trainer to a
-worker that has the call's libraries, and on to a child:
+of time, each with a different set of libraries. A server only forks workers. A call goes from the
+trainer to a worker that has the call's libraries, and on to a child:
 
     trainer                `_run` sends the code to a worker, and reads the output afterwards
       server               this file, run as a script. It imports the large libraries

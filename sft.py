@@ -44,13 +44,13 @@ def sft(
     track: Track | None = None,  # for --trackers: sends each loss to TensorBoard or W&B
 ) -> None:
     """Fine-tune `policy` on the examples. SFT samples nothing, so here a step is one update."""
-    trained, held_out = split_examples(examples, cfg)  # the held-out few show whether SFT helps
+    trained, validation = split_examples(examples, cfg)  # the validation loss shows if SFT helps
     minibatches = _shuffled_minibatches(trained, cfg)
     steps = len(minibatches)
     policy.reset_optimizer(betas=(0.9, 0.95))
 
     # `progress` loads the checkpoint if there is one, and saves one if the run is stopped.
-    with SftProgress(policy, steps, held_out, cfg, folder, track) as progress:
+    with SftProgress(policy, steps, validation, cfg, folder, track) as progress:
         for step in range(progress.steps_done, steps):
             loss = _backward(policy, minibatches[step], cfg)
             policy.step(lr=cfg.sft_lr * _schedule(step, steps), max_grad_norm=cfg.max_grad_norm)

@@ -19,7 +19,7 @@ TIR stands for tool-integrated reasoning. These words recur in every file:
     reward      one number that says how good an episode was
     advantage   how much better that reward was than the others in its group
     step        one round of RL: sample P groups, then learn from them. (`sampler.step` is one
-                token, and `policy.step` is one update)
+                token for each running episode, and `policy.step` is one update)
     minibatch   the groups of one update. A step has a few
     update      one optimizer step
     row         what an update needs of one episode: its tokens, mask, log-probs and advantages
@@ -183,7 +183,8 @@ def make_row(episode: Episode, cfg: Config) -> Row:
         tokens=list(episode.tokens),
         mask=mask,
         sampler_logprobs=list(episode.logprobs),
-        old_logprobs=list(episode.logprobs),  # log p_old, unless `make_updates` recomputes it
+        # The demo's log p_old. With --recompute-old-logprobs, the loss uses the trainer's instead.
+        old_logprobs=list(episode.logprobs),
     )
 
 
@@ -203,7 +204,7 @@ def make_updates(models: Models, updates: Updates, cfg: Config) -> None:
     # start. Until a weight moves, r should be 1. If p_old comes from the sampler, which rounds
     # differently, r is not quite 1. So the paper's recipe recomputes p_old in the trainer.
     if cfg.recompute_old_logprobs and not updates.done:  # a resume may begin mid-step
-        # The first minibatch needs no such pass: its p_old is the p that `backward` computes.
+        # Score the later minibatches now, before a weight moves. The first is scored in `backward`.
         for rows in updates.todo[1:]:
             scores = score_rows(models.policy, rows, cfg)  # a forward pass with no gradient
             for row, logprobs in zip(rows, scores, strict=True):
@@ -226,8 +227,8 @@ def backward(
 ) -> dict[str, float]:
     """Leave the gradient of one minibatch's loss in the policy, and return numbers for the log."""
     # A minibatch rarely fits in memory, so it is cut into micro-batches, which the ranks share.
-    # All of them divide by the same N, the model's tokens in the whole minibatch. So their
-    # gradients add up to that of the mean over tokens, however the rows are cut.
+    # All of them divide by the same N (`total_tokens`): how many tokens the model wrote in the
+    # minibatch. So their gradients add up to that of the mean over tokens, however rows are cut.
     total_tokens = sum(sum(row["mask"]) for row in rows)
     stats = UpdateStats(total_tokens)
 

@@ -217,3 +217,13 @@ def test_the_sample_pools_keep_their_size(split, prefix):
         for name in ("train", "test")
     )
     assert split(pool, held_out)[0] == pool
+
+
+def test_sft_leaves_out_a_rewording_of_an_evaluation_problem(run, tiny_model, tmp_path, capsys):
+    story = "A ferry takes 6 cars on each of its 7 trips across the lake. How many cars {}?"
+    test = [{"question": story.format("cross in all"), "answer": 42}]
+    rows = [trajectory(story.format("does it carry"), gold=None), trajectory("What is 6 times 7?")]
+    flags = ["--trajectories", write_jsonl(tmp_path / "sft.jsonl", map(vars, rows))]
+    flags += ["--eval-problems", write_jsonl(tmp_path / "test.jsonl", test)]
+    run("sft.py", "--model", tiny_model, *flags, "--dry-run")
+    assert "kept 1 of 2; dropped 1 (in an evaluation set)" in capsys.readouterr().out

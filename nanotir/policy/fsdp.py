@@ -91,7 +91,8 @@ def send_empty_model(model: Any) -> Any:
         return model
     empty_model = None
     if RANK == 0:
-        # A tensor on the "meta" device has a shape and no memory. `memo` has deepcopy use those.
+        # A tensor on the "meta" device has a shape and no memory.
+        # `memo` tells deepcopy to put such empty tensors in place of the real weights.
         empty = {}
         for weight in model.parameters():
             empty[id(weight)] = nn.Parameter(weight.to("meta"), weight.requires_grad)

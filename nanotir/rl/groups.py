@@ -14,7 +14,7 @@ def sample_groups(
     k: int,  # episodes of each problem; in RL, this is G
     sampling: Sampling,
     cfg: Config,
-    problems_before: int = 0,  # how many problems earlier calls have sampled with this seed
+    problems_before: int = 0,  # those sampled in earlier steps, so that each episode's seed is new
     progress: str | None = None,  # the title of a progress bar
 ) -> list[Group]:
     """Return a graded group for each problem. Each rank samples a part, and all get the whole."""

@@ -13,7 +13,6 @@ from nanotir.hardware import RANKS_HERE
 from nanotir.policy import Policy
 from nanotir.process_group import joined
 from nanotir.ranks import RANKS, stoppable
-from nanotir.readers.overlap import question_keys
 from nanotir.recipes import Config, lr_rule, resolve_again
 from nanotir.rl.grading import RewardOutage
 from nanotir.run import held_out, saved_model
@@ -83,13 +82,9 @@ class BaseRun:
         return str(self.folder.path / ("model" if stage == "rl" else "sft"))
 
     def _hold_out_of_sft(self, problems: list[Problem], rl_problems: list[Problem]) -> None:
-        """Keep these evaluation problems out of SFT, and note the questions that SFT may see.
-
-        A question that also stands in `rl_problems`, with another seed, gives no problem away.
-        """
-        if "pool" not in self.folder.digests:  # an older run goes on with the examples that it had
-            rl_problems = []
-        self.held_out_keys = question_keys(problems, rl_problems)
+        """Keep these evaluation problems out of SFT, and note the questions that SFT may see."""
+        keys = held_out.keys_for_sft(self.trajectories, problems, rl_problems, self.folder)
+        self.held_out_keys = keys
         self.folder.trained_on |= held_out.sft_hashes(self.trajectories, self.held_out_keys)
 
     @contextmanager

@@ -10,6 +10,7 @@ from nanotir.chat import Chat
 from nanotir.console import report_selection
 from nanotir.data import Problem, Trajectory, choose_problems
 from nanotir.files import read_json_lines
+from nanotir.graders import final_answer
 from nanotir.readers.overlap import (
     A_TWIN,
     Twins,
@@ -50,6 +51,25 @@ def sft_hashes(trajectories: list[Trajectory], held_out: set[str]) -> set[str]:
     turns = [turn for trajectory in trajectories for turn in trajectory.messages]
     questions = [turn["content"] for turn in turns if turn["role"] == "user"]
     return _question_hashes(question for question in questions if not is_among(question, held_out))
+
+
+def keys_for_sft(
+    trajectories: list[Trajectory], held_out: list[Problem], pool: list[Problem], folder: RunFolder
+) -> set[str]:
+    """Return the keys of the questions that SFT must leave out: those held out, and their twins.
+
+    A question that also stands in RL's `pool`, with another seed, gives no problem away.
+    """
+    if _began_without_twins(folder):  # such a run goes on with the examples that it had
+        return question_keys(held_out)
+    solved = set()
+    for trajectory in trajectories:
+        questions = [turn["content"] for turn in trajectory.messages if turn["role"] == "user"]
+        answer = trajectory.answer or final_answer(trajectory.messages[-1]["content"])
+        if questions and answer:
+            solved.add(Problem(questions[0], answer))
+    twins = solved - set(without_twins(list(solved), held_out))
+    return question_keys(held_out, pool) | {question_key(twin.question) for twin in twins}
 
 
 def _are_unseen(problems: list[Problem], seen: Set[str]) -> Iterator[bool]:

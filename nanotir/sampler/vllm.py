@@ -10,8 +10,8 @@ GPU, and take turns with most of its memory.
 The KV cache keeps attention's keys and values for every token so far, so that each new token needs
 only its own forward pass. It fills whatever the weights leave of `--sampler-memory`.
 
-So a step calls `load_weights`, then `add` and `step` many times, and then `sleep`. On a CPU the
-same calls run, but sleep frees no memory. vLLM is optional, so it is imported late.
+So a step calls `load_weights`, then `add` and `step` many times, and then `sleep`. If you run vLLM
+on a CPU, `sleep` frees no memory. vLLM is optional, so it is imported late.
 """
 
 import contextlib
@@ -158,7 +158,7 @@ class VllmSampler:
                     del self._requests[request_id], self._so_far[request_id]
                     # vLLM knows our stop ids, but not our stop strings, so it might go on.
                     self._engine.abort_request([output.request_id])
-                    finished.append(replace(so_far))  # a new `Completion`, which refuses a NaN
+                    finished.append(replace(so_far))  # copying reruns the check for NaN log-probs
                     break
             if output.finished and request_id in self._requests:
                 raise RuntimeError(f"vLLM ended a request with {new.finish_reason!r}.")
