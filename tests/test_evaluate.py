@@ -1,12 +1,16 @@
-"""evaluate.py: its scores, its command and --ask."""
+"""evaluate.py: its scores, its command, --ask, --chat and `open_agent`."""
 
+import io
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
 from itertools import combinations, permutations
 from statistics import fmean
 
+import psutil
 import pytest
 from helpers import (
     END,
@@ -22,11 +26,15 @@ from helpers import (
 
 from nanotir.chat import Chat
 from nanotir.data import Problem
+from nanotir.evaluate import open_agent
 from nanotir.recipes import Config
 from nanotir.reporting.compare import percent_with_interval
 from nanotir.rl.evaluation import evaluate, pass_at_k
 from nanotir.rl.intervals import accuracy_interval, interval
-from nanotir.rollout import Agent
+from nanotir.rollout import Agent, Rollout, rollout
+from nanotir.run.saved_model import save_model
+from nanotir.sampler import TransformersSampler
+from nanotir.sandbox import Sandbox
 
 
 def test_pass_at_k():
@@ -192,11 +200,135 @@ def test_one_episode_is_shown_and_nothing_is_saved(run, taught, tmp_path, capsys
 
 
 @pytest.mark.parametrize(
-    "flags, message", [([" "], "needs a question"), (["Q?", "--out", "x"], "saves nothing")]
+    "flags, message",
+    [
+        (["--ask", " "], "needs a question"),
+        (["--ask", "Q?", "--out", "x"], "saves nothing"),
+        (["--chat", "--k", "2"], "saves nothing"),
+        (["--chat", "--ask", "Q?"], "^2$"),  # argparse's exit status
+    ],
 )
 def test_bad_input(run, tiny_model, flags, message):
     with pytest.raises(SystemExit, match=message):
-        run("evaluate.py", "--model", tiny_model, "--ask", *flags)
+        run("evaluate.py", "--model", tiny_model, *flags)
+
+
+@pytest.fixture
+def trained(taught, tmp_path):
+    """The taught model as a run saves it. Its template turns "Q" into the "Q?" that it knows."""
+    model, chat, policy = taught
+    cfg = Config(
+        model=model,
+        call_format="hermes" if chat._hermes else "fenced",
+        system_prompt="",
+        question_templates=("math={question}?",),
+        max_prompt_tokens=300,
+        max_response_tokens=234,
+        max_calls=5,
+    )
+    save_model(policy, tmp_path / "trained", chat, cfg, set())
+    return tmp_path / "trained"
+
+
+@pytest.fixture
+def chat_with(run, monkeypatch):
+    def chat_with(model, typed):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
+        run("evaluate.py", "--model", model, "--chat", "--eval-temperature", 0)
+
+    return chat_with
+
+
+def test_a_chat_answers_each_line_and_outlives_bad_ones(chat_with, trained, capsys):
+    chat_with(trained, b"Q\n\n  \n" + b"\xff" * 200 + b"\nQ")
+    start, *replies = capsys.readouterr().out.split("\n> ")
+    first, too_long, last = [reply for reply in replies if reply.strip()]
+    assert start.count("Sampler:") == 1 and "Sampler:" not in first + too_long + last
+    for answer in (first, last):
+        assert answer.startswith("Q\n") and "[stop: answer; calls: 1;" in answer
+        assert answer.index("6*7") < answer.index("42") < answer.index("\\boxed{4")
+    _, error = too_long.strip().splitlines()
+    assert error.startswith("error: the prompt has") and "--max-prompt-tokens (300)" in error
+
+
+def test_a_chat_shows_a_call_while_it_runs_and_no_control_character(
+    chat_with, trained, monkeypatch, capsys
+):
+    shown = []
+    submit, step = Sandbox.submit, Rollout.step
+    slow_and_loud = "import time; time.sleep(0.5); print('\\x1b[2J')"
+
+    def watched_step(driver):
+        if driver.running[0].call:
+            shown.append(capsys.readouterr().out)
+        step(driver)
+
+    monkeypatch.setattr(Sandbox, "submit", lambda sandbox, code: submit(sandbox, slow_and_loud))
+    monkeypatch.setattr(Rollout, "step", watched_step)
+    chat_with(trained, b"Q\n")
+    later = "".join(shown[1:]) + capsys.readouterr().out
+    assert "6*7" in shown[0] and "[2J" not in shown[0]
+    assert "?[2J" in later and "\x1b" not in later
+
+
+def test_ctrl_c_in_an_episode_ends_the_chat(chat_with, trained, monkeypatch, capsys):
+    before = psutil.Process().children(recursive=True)
+    monkeypatch.setattr(Rollout, "step", lambda driver: signal.raise_signal(signal.SIGINT))
+    chat_with(trained, b"Q\nagain\n")
+    assert "again" not in capsys.readouterr().out
+    assert set(psutil.Process().children(recursive=True)) <= set(before)
+
+
+@pytest.mark.slow
+def test_a_chat_answers_through_pipes_until_ctrl_c(trained):
+    command = [sys.executable, "evaluate.py", "--model", trained, "--chat"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=ROOT, text=True, process_group=0, **pipes) as chat:
+        for _ in range(2):
+            print("Q", file=chat.stdin, flush=True)
+            assert any(line.startswith("[stop:") for line in chat.stdout)
+        os.killpg(chat.pid, signal.SIGINT)  # as a terminal does
+        assert chat.wait(60) == 0 and "Traceback" not in chat.stderr.read()
+
+
+def test_a_chat_refuses_several_ranks(tiny_model, tmp_path):
+    job = Job("evaluate.py", "--model", tiny_model, "--chat", cwd=tmp_path, ranks=2)
+    assert "--chat runs in one process" in job.finish(status=1)
+
+
+def test_open_agent_needs_nothing_retyped_and_closes_all(trained, taught, monkeypatch):
+    closed = []
+    monkeypatch.setattr(TransformersSampler, "close", lambda sampler: closed.append(sampler))
+    before = psutil.Process().children(recursive=True)
+    with pytest.raises(KeyError), open_agent(trained) as agent:
+        (episode,) = rollout(agent, ["Q"], seed=0, temperature=0)
+        raise KeyError
+    assert episode.tokens[: episode.prompt_length] == taught[1].prompt("Q?")
+    assert [call.output for call in episode.calls] == ["42"] and episode.stop == "answer"
+    assert (agent.max_tokens, agent.max_calls) == (234, 5)
+    assert closed == [agent.sampler]
+    assert set(psutil.Process().children(recursive=True)) <= set(before)
+
+
+def test_open_agent_has_the_models_tools(taught, tmp_path):
+    model, chat, policy = taught
+    (tmp_path / "own.py").write_text('def now() -> int:\n    """Tell the time."""\n    return 1')
+    cfg = Config(model=model, call_format="hermes", tools=(f"{tmp_path}/own.py:now",))
+    save_model(policy, tmp_path / "model", chat, cfg, set())
+    with open_agent(tmp_path / "model") as agent:
+        assert agent.toolbox.names == ["now"]
+
+
+def test_open_agent_takes_settings_as_flags(trained, taught):
+    with open_agent(trained, max_calls=1, question_templates=[]) as agent:
+        assert agent.max_calls == 1 and agent.chat.prompt("Q") == taught[1].prompt("Q")
+    with pytest.raises(ValueError, match="max_cals"):
+        open_agent(trained, max_cals=1)
+
+
+def test_a_chat_of_a_folder_alone_names_open_agent(tiny_model):
+    with pytest.raises(ValueError, match="open_agent"):
+        Chat(tiny_model)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -63,8 +63,8 @@ class Chat:
     def __init__(
         self,
         model: str,
-        call_format: str,
-        system_prompt: str,
+        call_format: str | None = None,  # these two are required: see the first error below
+        system_prompt: str | None = None,
         examples: Sequence[Message] = (),
         plain: bool = False,
         reply_start: str = "",
@@ -72,6 +72,11 @@ class Chat:
         tool_text: tuple[str, str] | None = None,
         python: bool = True,
     ) -> None:
+        if call_format is None or system_prompt is None:
+            raise ValueError(
+                "Chat needs a call format and a system prompt. To use a trained model with its "
+                "own, write `with open_agent(FOLDER) as agent:`, from nanotir.evaluate."
+            )
         if call_format not in ("hermes", "fenced", "none"):
             raise ValueError(f"unknown call format {call_format!r}. Use hermes, fenced or none.")
         if tools and call_format != "hermes":
@@ -86,6 +91,8 @@ class Chat:
         self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self._examples = list(examples)
         self._reply_start = reply_start
+        # Training phrases each question itself, by its domain. `open_agent` has it done here.
+        self.phrase: Callable[[str], str] = lambda question: question
 
         self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
         # The tokenizer is saved with a trained model, so it keeps the model's own template, which
@@ -142,7 +149,7 @@ class Chat:
 
         `system` is a problem's own system message, which follows the run's system prompt.
         """
-        asked = {"role": "user", "content": question}
+        asked = {"role": "user", "content": self.phrase(question)}
         tokens, _ = self.encode([*self.system_messages(system), *self._examples, asked])
         return tokens
 
