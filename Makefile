@@ -3,12 +3,15 @@ BIN := .venv/bin
 # The models in these tests are tiny, so two processes with a thread each beat one with two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-vllm vllm gpu-check rehearsal lint
+.PHONY: demo class test test-slow test-vllm vllm gpu-check rehearsal lint
 
 # With `exec`, a SIGTERM that make passes on reaches the launcher, and not a shell in between.
 demo: .venv/installed  # more flags: make demo ARGS="--seed 1"
 	exec $(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 \
 		--mixed_precision no --dynamo_backend no train.py $(ARGS)
+
+class: .venv/installed-class  # for the exercises and the notebook
+	@echo "Ready. Run 'source .venv/bin/activate', and follow docs/guide.md."
 
 test: .venv/installed-dev
 	$(PYTEST) -m "not vllm and not slow" $(ARGS)
@@ -36,6 +39,10 @@ lint: .venv/installed-dev
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nanotir needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -r requirements.txt
+	touch $@
+
+.venv/installed-class: requirements-class.txt .venv/installed
+	$(BIN)/pip install -r requirements-class.txt
 	touch $@
 
 .venv/installed-dev: requirements-dev.txt .venv/installed

@@ -72,6 +72,27 @@ def test_the_guides_settings_are_those_of_the_recipes():
                 assert value == float(cell.split()[0].replace(",", "")), flag
 
 
+def test_the_guides_route_takes_three_hours_and_has_an_exercise():
+    guide = (ROOT / "docs" / "guide.md").read_text()
+    route = guide.partition("## The files, in order")[2].partition("\n## ")[0]
+    assert sum(map(int, re.findall(r"^\| (\d+) \|", route, re.MULTILINE))) == 180
+    assert "(exercises.md#1-" in route
+
+
+def test_make_class_installs_what_the_exercises_and_the_notebook_import():
+    notebook = nbformat.read(ROOT / "docs" / "one_step.ipynb", as_version=4)
+    code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    code += [(ROOT / "tests" / name).read_text() for name in ("check_exercise.py", "helpers.py")]
+    imported = set(re.findall(r"^(?:from|import) (\w+)", "\n".join(code), re.MULTILINE))
+    with_transformers = {"safetensors", "tokenizers"}
+    needed = imported - sys.stdlib_module_names - with_transformers - {"nanotir", "helpers"}
+
+    plan = subprocess.check_output(["make", "-nB", "class"], cwd=ROOT, text=True)
+    lists = [(ROOT / name).read_text() for name in re.findall(r"pip install -r (\S+)", plan)]
+    installed = set(re.findall(r"^\w+", "".join(lists), re.MULTILINE))
+    assert "pytest" in needed and needed | {"jupyterlab"} <= installed
+
+
 def test_code_points_to_pages_that_exist():
     for file in [*ROOT.glob("nanotir/**/*.py"), *ROOT.glob("experiments/*.py")]:
         for page in re.findall(r"docs/\w+\.md", file.read_text()):
@@ -128,6 +149,11 @@ def test_the_librarys_pipeline(tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run_snippet("The whole", ("steps=1", f"steps=1, model={tiny_model!r}, sampler='transformers'"))
     assert capsys.readouterr().out.endswith("['base', 'sft', 'rl']\n")
+
+
+def test_a_trained_model_in_a_users_program(tiny_model):
+    names = run_snippet("A trained", ("runs/mine/model", tiny_model))
+    assert names["episode"].stop and names["episode"].response_length
 
 
 def test_rollout_in_a_users_loop(tiny_model):
