@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nanotir.files import read_json_lines
+from nanotir.reporting.episodes import read_heads
 from nanotir.rl.intervals import interval
 
 Scores = dict[tuple[str, str], float]  # by problem: its question, and the rest of it
@@ -18,12 +18,21 @@ _Steps = list[dict[str, Any]]  # the lines of a run's metrics.jsonl
 
 def accuracy_by_problem(files: Iterable[Path]) -> Scores:
     """Return each problem's share of right episodes, over these files of evaluation episodes."""
-    verdicts = defaultdict(list)
-    for file in files:
-        for one in read_json_lines(file):
-            state = one.get("row") if one.get("domain") == "environment" else None
-            verdicts[one["question"], f"{one['answer']} {state}"].append(one["correct"])
-    return {problem: fmean(correct) for problem, correct in verdicts.items()}
+    return mean_by_problem(head for file in files for head in read_heads(file))
+
+
+def mean_by_problem(episodes: Iterable[dict[str, Any]], field: str = "correct") -> Scores:
+    """Average a field of these episodes over each problem."""
+    values = defaultdict(list)
+    for episode in episodes:
+        values[problem_of(episode)].append(episode[field])
+    return {problem: fmean(own) for problem, own in values.items()}
+
+
+def problem_of(episode: dict[str, Any]) -> tuple[str, str]:
+    """Return what the episodes of one problem share. An environment's rows may ask alike."""
+    state = episode.get("row") if episode.get("domain") == "environment" else None
+    return episode["question"], f"{episode['answer']} {state}"
 
 
 def difference(scores: Scores, baseline: Scores) -> Scores:
@@ -51,14 +60,16 @@ def curves(runs: list[_Steps], metric: str) -> np.ma.MaskedArray:
     """Return a metric at each step of each run, (runs, steps), masked where there is none."""
     values = np.full((len(runs), max(map(len, runs))), math.nan)
     for row, steps in zip(values, runs, strict=True):
-        row[: len(steps)] = [_value(step, metric) for step in steps]  # None becomes NaN
+        row[: len(steps)] = [value_at(step, metric) for step in steps]  # None becomes NaN
     return np.ma.masked_invalid(values)
 
 
-def _value(step: dict[str, Any], metric: str) -> float | None:
+def value_at(step: dict[str, Any], metric: str) -> float | None:
     """Return a step's value of a metric, or None where a curve should have a gap."""
     if metric == "tool_success" and not step["tool_calls"]:
         return None
+    if metric.startswith("stops/"):
+        return step["stops"].get(metric.removeprefix("stops/"), 0)
     return step.get(metric, 0.0 if metric.startswith("tool_calls/") else None)
 
 

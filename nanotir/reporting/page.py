@@ -4,14 +4,11 @@ The page has no script and loads nothing. The template escapes all that comes fr
 model that writes HTML must not get to run it in your browser.
 """
 
-import io
 import json
 import os
-import re
-from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, groupby, pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,49 +17,35 @@ import jinja2
 from nanotir.console import cut_off_note, mean_score
 from nanotir.files import read_json_lines, read_json_object, write_atomically
 from nanotir.recipes import Config
-from nanotir.reporting import compare
+from nanotir.reporting import compare, stages
+from nanotir.reporting.charts import all_charts
 from nanotir.reporting.diagnose import diagnose, diagnose_sft
+from nanotir.reporting.episodes import Record, read_groups, read_heads
 from nanotir.settings.fields import fixed_settings, flag_name
 
 _Line = dict[str, Any]  # a line of a JSON Lines file
 
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
-_CURVES = {
-    "reward": "Reward",
-    "accuracy": "Accuracy",
-    "entropy": "Entropy, nats",
-    "response_tokens": "Response tokens",
-    "tool_calls": "Calls per episode",
-    "tool_success": "Share of calls that ran",
-    "clip_fraction": "Clip fraction",
-    "logprob_gap": "Sampler against trainer",
-}
-# Any other number in metrics.jsonl is plotted too, such as one that you have added.
-_NOT_PLOTTED = re.compile(
-    r"step|kl|max_age|truncated|grader_failures|rank_imbalance|stops"
-    r"|(outcome|tool|overlong)_reward|(rollout|update)_seconds|accuracy_\w+|skipped_updates"
-    r"|trained_tokens|tokens_per_turn|tokens_before_call|(trained|dropped)_groups"
-)
 _STAGES = ("base", "sft", "rl")
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #000000 #888888".split()
-_GROUPS_SHOWN = 8  # of each step
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Run:
     """All that the page shows of one run."""
 
     name: str
-    folder: Path
     settings: dict[str, Any]  # config.json
     steps: list[_Line]  # metrics.jsonl
     evals: list[_Line]  # evals.jsonl
     starts: list[_Line]  # starts.jsonl
     scores: dict[str, Any]  # eval.json
+    held_out: stages.Stages  # episodes/eval-STAGE.jsonl
+    sft_steps: list[_Line]  # sft_metrics.jsonl
     sft: dict[str, Any]  # sft_held_out.json
     sft_findings: dict[str, str]  # by name
     findings: dict[str, _Line]  # RL's, by name
-    groups: dict[int, list[list[_Line]]]  # by step
+    groups: dict[int, list[list[Record]]]  # by step
 
 
 def write_report(
@@ -95,28 +78,44 @@ def _render(runs: list[_Run]) -> str:
     )
     environment.filters["signed"] = "{:+.2f}".format
     environment.tests["reward_term"] = lambda name: name.endswith("_reward")
-    environment.filters["score"] = _format_score
+    environment.filters |= {"mean_score": mean_score, "cut_off_note": cut_off_note}
+    environment.filters |= {"flag": flag_name, "short": _short}
 
     alike: dict[str, list[_Run]] = {}
     for run in runs:
         alike.setdefault(_all_but_seed(run), []).append(run)
     variants = list(zip(alike.values(), cycle(_COLOURS)))
 
-    curves = dict(_CURVES)
-    for run in runs:
-        logged = {metric for line in run.steps for metric in line}
-        has_only_python = not (run.settings.get("tools") or run.settings.get("environment"))
-        for metric in sorted(logged - set(curves)):
-            # A metric for one tool, such as "tool_success/NAME", adds nothing if there is one tool.
-            is_redundant = has_only_python and "/" in metric
-            if not (_NOT_PLOTTED.fullmatch(metric) or is_redundant):
-                curves[metric] = metric
     baseline, _ = variants[0]
+    charts = all_charts(
+        steps=[([run.steps for run in seeds], colour) for seeds, colour in variants],
+        held_out=[([_scores_by_step(run) for run in seeds], colour) for seeds, colour in variants],
+        sft=[([run.sft_steps for run in seeds], colour) for seeds, colour in variants],
+    )
     return environment.get_template(_TEMPLATE.name).render(
         runs=runs,
         variants=[_describe(seeds, colour, baseline) for seeds, colour in variants],
-        charts={title: _chart(variants, metric, title) for metric, title in curves.items()},
+        charts=charts,
+        stages=stages,
     )
+
+
+def _short(value: Any) -> str:
+    """Write a setting. Of an absolute path, only the last two names say anything to a reader."""
+    if isinstance(value, list):
+        return ", ".join(map(_short, value))
+    if isinstance(value, str) and os.path.isabs(value):
+        return "/".join(value.split("/")[-2:])
+    return str(value)
+
+
+def _scores_by_step(run: _Run) -> list[_Line]:
+    """Return the held-out scores along RL. Step 0 is the model that RL started with."""
+    by_step = {line["step"]: line for line in run.evals}
+    if run.steps:
+        by_step[0] = run.scores.get("sft") or run.scores.get("base")
+        by_step.setdefault(run.steps[-1]["step"], run.scores.get("rl"))
+    return [scores | {"step": step} for step, scores in by_step.items() if scores]
 
 
 def _all_but_seed(run: _Run) -> str:
@@ -166,7 +165,7 @@ def _describe(runs: list[_Run], colour: str, baseline: list[_Run]) -> dict[str, 
 
 def _final(runs: list[_Run]) -> compare.Scores:
     """Return the accuracy on each held-out problem after RL, averaged over these runs."""
-    return compare.accuracy_by_problem(run.folder / "episodes" / "eval-rl.jsonl" for run in runs)
+    return compare.mean_by_problem(one for run in runs for one in run.held_out.get("rl", ()))
 
 
 def _read_run(folder: Path, name: str, shown_steps: Sequence[int]) -> _Run:
@@ -178,30 +177,26 @@ def _read_run(folder: Path, name: str, shown_steps: Sequence[int]) -> _Run:
     if steps and not shown_steps:
         shown_steps = [int(steps[0]["step"]), int(steps[-1]["step"])]
     sft = read_json_object(folder / "sft_held_out.json")
+    held_out = {stage: read_heads(folder / f"episodes/eval-{stage}.jsonl") for stage in _STAGES}
+    groups = {}
+    for step in sorted(set(shown_steps)):
+        groups[step] = read_groups(
+            folder / f"episodes/step-{step:04d}.jsonl", settings["group_size"]
+        )
     return _Run(
         name=name,
-        folder=folder,
         settings=settings,
         steps=steps,
         evals=read_json_lines(folder / "evals.jsonl"),
         starts=read_json_lines(folder / "starts.jsonl"),
         scores=read_json_object(folder / "eval.json"),
+        held_out={stage: heads for stage, heads in held_out.items() if heads},
+        sft_steps=read_json_lines(folder / "sft_metrics.jsonl"),
         sft=sft,
         sft_findings=diagnose_sft(sft, settings),
         findings=_findings(steps, settings),
-        groups={step: _read_groups(folder, step) for step in sorted(set(shown_steps))},
+        groups=groups,
     )
-
-
-def _format_score(scores: dict[str, Any] | None) -> str:
-    """Write a stage's accuracy with its 95% interval and number of problems, or "" for none."""
-    if not scores:
-        return ""
-    low, high = scores["interval"]
-    score = f"{scores['avg']:.0%} ({low:.0%} to {high:.0%}) of {scores['problems']}"
-    if "score" in scores:
-        score = f"mean score {mean_score(scores)}; right: {score}"
-    return score + cut_off_note(scores)
 
 
 def _findings(steps: list[_Line], settings: dict[str, Any]) -> dict[str, _Line]:
@@ -212,31 +207,3 @@ def _findings(steps: list[_Line], settings: dict[str, Any]) -> dict[str, _Line]:
             finding = findings.setdefault(name, {"first_step": line["step"]})
             finding |= {"last_step": line["step"], "text": text}
     return findings
-
-
-def _read_groups(folder: Path, step: int) -> list[list[_Line]]:
-    """Return the first few groups of episodes that were saved at `step`."""
-    records = read_json_lines(folder / "episodes" / f"step-{step:04d}.jsonl")
-    groups = [list(episodes) for _, episodes in groupby(records, key=lambda one: one["group"])]
-    return groups[:_GROUPS_SHOWN]
-
-
-def _chart(variants: list[tuple[list[_Run], str]], metric: str, title: str) -> str:
-    """Draw `metric` for each variant in its colour, and return the picture as SVG in base64."""
-    from matplotlib.figure import Figure  # slow to import, and train.py needs it only at its end
-
-    figure = Figure(figsize=(3.6, 2.4))
-    axes = figure.add_axes((0.17, 0.19, 0.8, 0.68), xlabel="step")
-    axes.set_title(title, parse_math=False)
-    for runs, colour in variants:
-        compare.draw(axes, [run.steps for run in runs], metric, color=colour)
-        evals = [line for run in runs for line in run.evals]
-        if metric == "accuracy" and evals:
-            held_out_accuracies = [line["avg"] for line in evals]
-            axes.plot([line["step"] for line in evals], held_out_accuracies, "D", color=colour)
-            axes.set_title("Accuracy; ◆ held out")
-    axes.spines[["top", "right"]].set_visible(False)
-
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg")
-    return b64encode(svg.getvalue()).decode()

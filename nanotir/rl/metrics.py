@@ -4,8 +4,9 @@ A value of None means that there was nothing to average.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import cache
 from statistics import fmean
 from typing import Any
 
@@ -23,6 +24,7 @@ from nanotir.rollout import Episode
 
 _GROUPS_SAVED = 8  # of each step, in episodes/
 _MALFORMED = "malformed-call"  # counted as a tool; no function can have this name
+_MOST_TOKENS_JOINED = 8  # while waiting for the end of a character, which may never come
 
 
 class UpdateStats:
@@ -162,7 +164,8 @@ def episode_record(
         "domain": problem.domain,
         "row": problem.row,
         "correct": verdict.correct,
-        "grader_failure": verdict.failure,
+        "outcome": None if verdict.failure else verdict.outcome,
+        "grader_failure": verdict.failure,  # of most episodes, the report reads only up to here
         "response": chat.decode(episode.tokens[episode.prompt_length :]),
         "pieces": chat.pieces(episode.tokens, episode.mask),
         **vars(episode),  # `asdict` would copy each number by itself, which is slow
@@ -176,6 +179,7 @@ def episode_record(
 def step_records(chat: Chat, groups: list[Group], rows: Sequence[Row]) -> Iterator[Any]:
     """Yield the episodes of the first few groups in full. `rows` has one for each episode."""
     remaining_rows = iter(rows)
+    decode = cache(chat.decode)
     for number, group in enumerate(groups[:_GROUPS_SAVED]):
         for (episode, verdict), terms in zip(group.judged, group.reward_terms, strict=True):
             row = next(remaining_rows)
@@ -184,7 +188,29 @@ def step_records(chat: Chat, groups: list[Group], rows: Sequence[Row]) -> Iterat
             record["group"] = number
             record["advantage"] = sum(row["advantages"]) / max(1, sum(row["mask"]))  # the mean
             record["trained"] = any(row["mask"])
+            record["token_texts"] = token_texts(decode, episode.tokens)
+            if len(set(row["advantages"]) - {0}) > 1:  # as in PPO, where each token has its own
+                record["token_advantages"] = np.round(row["advantages"], 4).tolist()
             yield record | terms
+
+
+def token_texts(decode: Callable[[tuple[int, ...]], str], tokens: Sequence[int]) -> list[str]:
+    """Return each token's text. If a character spans tokens, all but the last of them get ""."""
+    # Some tokenizers drop a space at the start of a text, so each token is decoded after another.
+    lead = tuple(tokens[:1])
+    lead_length = len(decode(lead))
+    texts = []
+    waiting: tuple[int, ...] = ()
+    for count, token in enumerate(tokens, 1):
+        waiting += (token,)
+        text = decode(lead + waiting)[lead_length:]
+        may_wait = count < len(tokens) and len(waiting) < _MOST_TOKENS_JOINED
+        if may_wait and text.endswith("\N{REPLACEMENT CHARACTER}"):
+            texts.append("")
+        else:
+            texts.append(text)
+            waiting = ()
+    return texts
 
 
 def _accuracy(groups: Sequence[Group]) -> float:
