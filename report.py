@@ -1,4 +1,4 @@
-"""report.py: run folders to one HTML page, with curves, a diagnosis and episodes.
+"""report.py: run folders to one HTML page, with scores, curves and episodes.
 
 python report.py RUN [RUN ...] [--steps N ...] [--out FILE.html]
 """

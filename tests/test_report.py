@@ -1,13 +1,14 @@
 """The report of a real run, whose model has learnt to write HTML."""
 
-import base64
 import html
 import json
+import random
 import re
 import runpy
 import shutil
 import subprocess
 import sys
+from itertools import takewhile
 
 import pytest
 import torch
@@ -58,12 +59,35 @@ def test_text_from_a_run_stays_text(folder):
         assert text in html.unescape(page) and text not in page
 
 
-def test_in_chromium(folder):
+def text_of(page):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>|●", " ", page)).split())
+
+
+def test_the_top_says_what_was_run_and_how_it_scored(folder):
+    top = text_of((folder / "report.html").read_text().partition("<h2>")[0])
+    assert "/model , with the recipe demo and seed 0" in top and "GRPO" in top
+    assert "Supervised" not in top and "After SFT" not in top
+    assert "RL's gain in accuracy over the base model" in top and "Paired on 2 problems" in top
+    assert str(folder.parent) not in top
+
+
+def test_every_metric_is_shown_under_a_title(folder):
+    page = (folder / "report.html").read_text()
+    shown = set(re.findall(r"<code[^>]*>([^<]*)</code>", page))
+    repeats = {"accuracy_math", "tool_calls/code_interpreter", "tool_success/code_interpreter"}
+    for step in read_jsonl(folder / "metrics.jsonl"):
+        logged = {name for name, value in step.items() if value is not None}
+        assert logged - shown <= repeats | {"step", "stops"}
+    assert "Your own metrics" not in page
+
+
+def test_in_chromium(folder, tmp_path):
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     if not chromium:
         pytest.skip("needs chromium on the PATH")
     records = [e for n in (1, 3) for e in read_jsonl(folder / "episodes" / f"step-000{n}.jsonl")]
     assert any(HOSTILE in e["reply"] and e["calls"] for e in records)
+    compared = write_report([folder, copy_of(folder, tmp_path / "b")], tmp_path / "both.html")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
         # Without the page's own ban on scripts, so that it is the escaping that is tested.
@@ -71,29 +95,69 @@ def test_in_chromium(folder):
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto((folder / "report.html").as_uri())
-        assert not page.locator("pre").first.is_visible()
-        page.locator("summary").first.click()
-        assert page.locator("pre").first.is_visible()
-        page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
-
-        assert page.evaluate("typeof x") == "undefined"
-        assert page.locator("script, i, b b, img:not([src^='data:'])").count() == 0
-        assert [url for url in requests if not url.startswith("data:")] == [page.url]
-        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 11
-        for width in (360, 1280):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-        for pre, record in zip(page.locator("pre").all(), records, strict=True):
-            if HOSTILE in record["reply"] and record["calls"][0]["code"] == CODE:
-                assert pre.text_content() == "".join(text for _, text in record["pieces"])
-                assert QUESTION in pre.locator(".masked").first.text_content()
-                assert "<i><i>" in pre.locator(".masked").nth(1).text_content()
-                assert pre.locator(".trained").last.text_content().startswith(record["reply"])
+        assert page.locator(".group[open]").count() == 1
+        tokens = [page.locator(f".group[open] pre {kind}").first for kind in (".up", ".down")]
+        tokens += [page.locator(f".group[open] .episode {k}").first for k in (".least", ".masked")]
+        assert all(token.is_visible() for token in tokens)
         colour = "e => getComputedStyle(e).backgroundColor"
-        assert len({page.locator(c).last.evaluate(colour) for c in (".trained", ".masked")}) == 2
-        cells = page.locator("details tr").nth(1).locator("td").all_text_contents()
-        terms = "advantage reward outcome_reward tool_reward overlong_reward".split()
-        assert cells == ["1", *(f"{records[0][term]:+.2f}" for term in terms)]
+        assert len({token.evaluate(colour) for token in tokens}) == 4
+        texts = page.locator(".episode pre").all_text_contents()
+        assert sorted(texts) == sorted(record["response"] for record in records)
+
+        for file in (folder / "report.html", compared):
+            requests.clear()
+            page.goto(file.as_uri())
+            page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+            assert page.evaluate("typeof x") == "undefined"
+            assert page.locator("script, i, b b, img").count() == 0
+            assert requests == [page.url]
+            for width in (360, 400, 1280):
+                page.set_viewport_size({"width": width, "height": 800})
+                assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def make_paper_sized(folder, problems, groups):
+    """Give a run 450 steps, and episodes of 20,480 tokens in which every token is shaded."""
+    rng, length = random.Random(0), 20_480
+    settings = json.loads((folder / "config.json").read_text())
+    settings |= {"steps": 450, "problems_per_step": 64, "group_size": 16, "eval_k": 32}
+    (folder / "config.json").write_text(json.dumps(settings))
+    first = read_jsonl(folder / "metrics.jsonl")[0]
+    numbers = [name for name in first if name not in ("step", "stops")]
+    steps = [first | {n: rng.random() for n in numbers} | {"step": s + 1} for s in range(450)]
+    write_jsonl(folder / "metrics.jsonl", steps)
+    losses = [{"step": step + 1, "loss": rng.random()} for step in range(450)]
+    write_jsonl(folder / "sft_metrics.jsonl", losses)
+    scores = json.loads((folder / "eval.json").read_text())["rl"] | {"k": 32}
+    (folder / "eval.json").write_text(json.dumps(dict.fromkeys(["base", "sft", "rl"], scores)))
+    evals = [scores | {"step": step, "avg": rng.random()} for step in range(5, 451, 5)]
+    write_jsonl(folder / "evals.jsonl", evals)
+
+    texts = rng.choices([" therefore", " <", "&", " \\frac", "12"], k=length)
+    text = "".join(texts)
+    long = read_jsonl(folder / "episodes" / "step-0001.jsonl")[0]
+    long |= {"prompt_length": 0, "tokens": [12345] * length, "mask": [1] * length}
+    long |= {"logprobs": [-2.3456] * length, "token_texts": texts, "advantage": -1.0}
+    long |= {"response": text, "reply": text, "pieces": [[0, ""], [1, text]]}
+    head = {key: long.pop(key) for key in takewhile(lambda key: key != "grader_failure", [*long])}
+    in_step = json.dumps(long)[1:]
+    in_eval = json.dumps({key: long[key] for key in long if key != "token_texts"})[1:]
+    files = [(f"step-{step:04d}", groups, 16, in_step) for step in (1, 450)]
+    files += [(f"eval-{stage}", problems, 32, in_eval) for stage in ("base", "sft", "rl")]
+    for name, count, size, rest in files:
+        with open(folder / "episodes" / f"{name}.jsonl", "w") as stream:
+            for number in range(count * size):
+                own = head | {"question": f"{number // size}?", "correct": rng.random() < 0.5}
+                stream.write(f"{json.dumps(own)[:-1]}, {rest}\n")
+
+
+def test_the_page_of_a_run_of_the_papers_size_is_small(folder, tmp_path):
+    run = copy_of(folder, tmp_path / "run")
+    make_paper_sized(run, problems=3, groups=2)  # more of either adds only to the files
+    page = write_report([run]).read_text()
+    shutil.rmtree(run)
+    assert len(page.encode()) < 3_000_000
+    assert page.count("19,480 tokens are not shown") == 2 * 16
 
 
 def test_runs_are_overlaid_and_their_differences_named(run, folder, tmp_path):
@@ -104,8 +168,8 @@ def test_runs_are_overlaid_and_their_differences_named(run, folder, tmp_path):
     page = (first / "compared.html").read_text()
     assert "<code>--lr 0.5</code>" in page
     assert page.count(", step 2</h3>") == page.count("<h3>") == 2
-    charts = [base64.b64decode(svg).decode() for svg in re.findall(r'base64,([^"]*)', page)]
-    assert len(charts) == 11 and all("#0072b2" in svg and "#d55e00" in svg for svg in charts)
+    charts = re.findall(r"<svg.*?</svg>", page, re.DOTALL)
+    assert charts and all("#0072b2" in svg and "#d55e00" in svg for svg in charts)
 
 
 def test_a_run_that_is_going_on(folder, tmp_path):
@@ -126,7 +190,8 @@ def test_a_void_episode_is_not_shown_as_trained(folder, tmp_path):
     copy = copy_of(folder, tmp_path / "run")
     file = copy / "episodes" / "step-0002.jsonl"
     write_jsonl(file, [record | {"trained": False} for record in read_jsonl(file)])
-    assert write_report([copy], steps=[2]).read_text().count('class="trained"') == 1  # the key
+    groups = write_report([copy], steps=[2]).read_text().partition('class="group"')[2]
+    assert "Left out of training" in groups and not re.search('class="(up|down|flat)', groups)
 
 
 def test_bad_input(run, folder, tmp_path):
@@ -155,7 +220,8 @@ def test_each_tools_use_is_shown_beside_a_run_that_has_none(folder, tmp_path):
     old = shutil.copytree(ROOT / "tests/released/stopped/between_updates", tmp_path / "old")
     new = copy_of(folder, tmp_path / "new")
     assert "tool_calls/" not in write_report([old, new]).read_text()
-    assert "--tools" not in (old / "compared.html").read_text()  # it is newer than the old run
+    variants = (old / "compared.html").read_text().partition("</table>")[0]
+    assert "--tools" not in variants  # it is newer than the old run
 
     settings = json.loads((new / "config.json").read_text())
     settings["tools"] = ["a.py:price", f"a.py:{HOSTILE}$^$"]
@@ -164,7 +230,7 @@ def test_each_tools_use_is_shown_beside_a_run_that_has_none(folder, tmp_path):
     used = {"tool_calls/price": 1.5, "tool_success/price": 0.25, f"tool_calls/{HOSTILE}$^$": 0.0}
     write_jsonl(new / "metrics.jsonl", [step | used for step in steps])
     page = write_report([old, new]).read_text()
-    assert set(used) < set(map(html.unescape, re.findall(r'<img alt="([^"]*)"', page)))
+    assert set(used) < set(map(html.unescape, re.findall(r"<code[^>]*>([^<]*)</code>", page)))
     assert HOSTILE not in page
 
 
@@ -181,9 +247,9 @@ def test_seeds_are_grouped_and_variants_compared_by_problem(folder, tmp_path):
         scores = json.loads((copy / "eval.json").read_text())
         scores["rl"]["avg"] = sum(right) / 4
         (copy / "eval.json").write_text(json.dumps(scores))
+        saved = read_jsonl(copy / "episodes" / "eval-rl.jsonl")[0]
         rows = [
-            {"question": q, "answer": "1", "correct": one}
-            for q, one in zip("ABCD", right, strict=True)
+            saved | {"question": q, "correct": one} for q, one in zip("ABCD", right, strict=True)
         ]
         write_jsonl(copy / "episodes" / "eval-rl.jsonl", rows[::-1] if name == "b1" else rows)
         return copy
@@ -212,7 +278,7 @@ def test_a_new_number_is_plotted_and_code_that_differs_is_shown(folder, tmp_path
         second / "metrics.jsonl", [s | {"mine": 1} for s in read_jsonl(first / "metrics.jsonl")]
     )
     page = write_report([first, second]).read_text()
-    assert HOSTILE not in page and '<img alt="mine"' in page
+    assert HOSTILE not in page and "<code>mine</code>): always 1." in page
     page = html.unescape(page)
     assert "differs from the first variant's, in grpo_tcr.py<" in page and f"+{HOSTILE}" in page
     assert "changed after step 2, in grpo_tcr.py<" in page
@@ -229,3 +295,19 @@ def test_a_mean_score_and_what_sft_did_are_shown(folder, tmp_path):
     assert "mean score 0.625 (0.5 to 0.75)" in page
     assert "SFT did harm" in page and "rose from 0.50 to 1.25" in page and "--sft-lr" in page
     assert "mean score 0.625<" in write_report([folder, run], tmp_path / "both.html").read_text()
+
+
+def test_a_run_with_only_sft_shows_its_loss_and_its_gain(folder, tmp_path):
+    run = copy_of(folder, tmp_path / "run")
+    for name in ("metrics.jsonl", "evals.jsonl"):
+        (run / name).unlink()
+    settings = json.loads((run / "config.json").read_text())
+    settings |= {"problems": None, "trajectories": "solved.jsonl"}
+    (run / "config.json").write_text(json.dumps(settings))
+    (run / "eval.json").write_text((run / "eval.json").read_text().replace('"rl"', '"sft"'))
+    (run / "episodes" / "eval-rl.jsonl").rename(run / "episodes" / "eval-sft.jsonl")
+    write_jsonl(run / "sft_metrics.jsonl", [{"step": 1, "loss": 2}, {"step": 2, "loss": 1}])
+    page = write_report([run]).read_text()
+    assert page.count("<svg") == 1 and "pushed up" not in page
+    for words in ("solved.jsonl, for 2 updates", "SFT's training loss", "SFT's gain in accuracy"):
+        assert words in text_of(page)

@@ -81,7 +81,7 @@ def all_charts(steps: Logs, held_out: Logs, sft: Logs) -> dict[str, list[dict[st
     has_many_samples = any(line["k"] > 1 for line in _lines(held_out))
     for metric, title in _HELD_OUT_TITLES.items():
         if has_many_samples or metric in ("avg", "score"):
-            charts["Learning"].append(_chart(held_out, metric, title, smooth=False))
+            charts["Learning"].append(_chart(held_out, metric, title))
 
     remaining = _metrics_in(_lines(steps))
     for subject, titles in _TITLES.items():
@@ -114,9 +114,7 @@ def _metrics_in(lines: _Log) -> list[str]:
     return sorted(names - {"step"})
 
 
-def _chart(
-    logs: Logs, metric: str, title: str, smooth: bool = True, x_label: str = "RL step"
-) -> dict[str, Any] | None:
+def _chart(logs: Logs, metric: str, title: str, x_label: str = "RL step") -> dict[str, Any] | None:
     """Return a chart's ticks and curves, or only the value of a metric that never changed."""
     factor = 100 if title.endswith("%") else 1
     variants = [(_by_step(seeds, metric, factor), colour) for seeds, colour in logs]
@@ -144,7 +142,7 @@ def _chart(
         lows = [min(by_step[step]) for step in steps]
         highs = [max(by_step[step]) for step in steps]
         curve = {"colour": colour, "points": place(steps, means)}
-        curve["line"] = place(steps, _smoothed(means) if smooth else means)
+        curve["line"] = place(steps, _smoothed(means))
         curve["band"] = place(steps, lows) + place(steps, highs)[::-1] if lows != highs else []
         curves.append(curve)
     return chart | {"curves": curves, "x_ticks": x_ticks, "y_ticks": y_ticks}
@@ -163,7 +161,7 @@ def _by_step(seeds: list[_Log], metric: str, factor: int) -> dict[int, list[floa
 
 def _smoothed(values: list[float]) -> Any:
     """Average each value with its neighbours, in a bell that is about a quarter of the run wide."""
-    if len(values) < 8:
+    if len(values) < 10:
         return values
     bell = np.hanning(2 * (len(values) // 8) + 3)
     return np.convolve(values, bell, "same") / np.convolve(np.ones(len(values)), bell, "same")
