@@ -15,7 +15,7 @@ from nanotir.reporting.compare import value_at
 _Log = list[dict[str, Any]]  # a line for each step of one run
 Logs = list[tuple[list[_Log], str]]  # for each variant: the logs of its seeds, and its colour
 
-# A name that ends in "_" or "/" stands for all that begin so. A title with "%" is of a share.
+# A name that ends in "_" or "/" stands for all that begin so. A share's title ends in ", %".
 _TITLES = {
     "Learning": {
         "accuracy": "Accuracy on the training problems, %",
@@ -116,7 +116,7 @@ def _metrics_in(lines: _Log) -> list[str]:
 
 def _chart(logs: Logs, metric: str, title: str, x_label: str = "RL step") -> dict[str, Any] | None:
     """Return a chart's ticks and curves, or only the value of a metric that never changed."""
-    factor = 100 if title.endswith("%") else 1
+    factor = 100 if title.endswith(", %") else 1
     variants = [(_by_step(seeds, metric, factor), colour) for seeds, colour in logs]
     values = [value for by_step, _ in variants for own in by_step.values() for value in own]
     if not values:
