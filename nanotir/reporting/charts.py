@@ -42,11 +42,11 @@ _TITLES = {
         "tokens_per_turn": "Tokens in a turn",
         "tokens_before_call": "Tokens before the first call",
         "truncated": "Episodes out of tokens, %",
-        "stops/": "Episodes that ended with “{}”",
+        "stops/": "Episodes with the stop “{}”",
     },
     "The policy's updates": {
         "entropy": "Entropy of a token, nats",
-        "kl": "KL from RL's start (needs --kl-coef)",
+        "kl": "KL from RL's start, with --kl-coef",
         "clip_fraction": "Tokens clipped, %",
         "grad_norm": "Gradient norm",
         "logprob_gap": "Log-prob gap, sampler to trainer",
@@ -116,7 +116,8 @@ def _metrics_in(lines: _Log) -> list[str]:
 
 def _chart(logs: Logs, metric: str, title: str, x_label: str = "RL step") -> dict[str, Any] | None:
     """Return a chart's ticks and curves, or only the value of a metric that never changed."""
-    factor = 100 if title.endswith(", %") else 1
+    is_share = title.endswith(", %")
+    factor = 100 if is_share else 1
     variants = [(_by_step(seeds, metric, factor), colour) for seeds, colour in logs]
     values = [value for by_step, _ in variants for own in by_step.values() for value in own]
     if not values:
@@ -127,7 +128,7 @@ def _chart(logs: Logs, metric: str, title: str, x_label: str = "RL step") -> dic
 
     last_step = max(step for by_step, _ in variants for step in by_step)
     x_ticks = _ticks(0, max(last_step, 4))
-    y_ticks = _ticks(min(values), max(values))
+    y_ticks = _ticks(0 if is_share else min(values), max(values))
 
     def place(steps: Any, heights: Any) -> list[str]:
         xs = np.interp(steps, [0, x_ticks[-1]], [0, _WIDTH])

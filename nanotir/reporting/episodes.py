@@ -73,8 +73,9 @@ def read_groups(file: Path, group_size: int) -> list[list[Record]]:
     groups: list[list[Record]] = []
     tokens = 0
     for group in saved:
-        episodes = [read_whole(head) | {"number": n} for n, head in enumerate(group, 1)]
-        for episode in episodes:
+        episodes = [read_whole(head) for head in group]
+        for number, episode in enumerate(episodes, 1):
+            episode["number"] = number
             tokens += min(len(episode["tokens"]) - episode["prompt_length"], _TOKENS_OF_AN_EPISODE)
         if groups and tokens > _TOKENS_OF_A_STEP:
             break

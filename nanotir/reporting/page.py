@@ -112,7 +112,7 @@ def _short(value: Any) -> str:
 def _scores_by_step(run: _Run) -> list[_Line]:
     """Return the held-out scores along RL. Step 0 is the model that RL started with."""
     by_step = {line["step"]: line for line in run.evals}
-    if run.steps:
+    if run.steps and (run.evals or "rl" in run.scores):
         by_step[0] = run.scores.get("sft") or run.scores.get("base", {})
         by_step.setdefault(run.steps[-1]["step"], run.scores.get("rl", {}))
     return [scores | {"step": step} for step, scores in by_step.items() if scores]
