@@ -94,7 +94,7 @@ def test_new_settings_and_numbers_need_no_other_edit(clone, tiny_model):
     assert json.loads((clone / "run/config.json").read_text())["cispo"] is True
     assert set(METRICS) <= read_jsonl(clone / "run/metrics.jsonl")[-1].keys()
     report = (clone / "run/report.html").read_text()
-    assert "<th>brevity</th>" in report
+    assert ", brevity " in report
     assert [name for name in METRICS if name not in report] == []
 
 

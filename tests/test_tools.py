@@ -475,7 +475,7 @@ def test_a_tool_by_flag_goes_through_sft_rl_and_the_report(run, tiny_model, tmp_
     (step,) = read_jsonl(tmp_path / "run" / "metrics.jsonl")
     assert step["accuracy"] == step["tool_calls/p"] == step["tool_success/p"] == 1
     assert step["tool_calls/code_interpreter"] == 0
-    assert 'alt="tool_calls/p"' in (tmp_path / "run" / "report.html").read_text()
+    assert ">tool_calls/p</code>" in (tmp_path / "run" / "report.html").read_text()
 
 
 SHOP = '''
