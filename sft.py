@@ -27,7 +27,7 @@ from nanotir.model_checks import check_model
 from nanotir.packing import Row, micro_batches
 from nanotir.policy import Policy
 from nanotir.ranks import sum_over_ranks
-from nanotir.readers.overlap import is_among
+from nanotir.readers.overlap import shows_held_out
 from nanotir.recipes import Config
 from nanotir.reward import grade
 from nanotir.run.sft_progress import SftProgress, split_examples
@@ -128,9 +128,8 @@ def _why_not_imitated(
     """Say why SFT should leave a trajectory out, or return None if it is fit to learn from."""
     if not any(mask):
         return "no final reply"
-    for message in trajectory.messages:
-        if message["role"] == "user" and is_among(message["content"], held_out):
-            return "in an evaluation set"
+    if shows_held_out(trajectory, held_out):
+        return "in an evaluation set"
     if cfg.environment:  # its task may end with a call, and needs no boxed answer
         return None
 

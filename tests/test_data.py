@@ -327,6 +327,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, seed):
         ("question,answer,Answer\nQ,1,2\n", "line 1: two columns"),
         ("question,answer\nQ,(7)\n", "line 2: a spreadsheet has mangled"),
         ("Q,1\n", "no header"),
+        ("My quiz\nTask,Result\nQ,1\n", "no header"),
+        ("Task,Result\nQ,1\n", "line 2: no question"),
     ],
 )
 def test_a_broken_table_is_named(tmp_path, text, message):
@@ -369,3 +371,16 @@ def test_data_prints_what_it_read(tmp_path):
     done = run_script("data.py", ROOT / "samples" / "teacher_examples.jsonl", cwd=tmp_path)
     assert [json.loads(line)["answer"] for line in done.stdout.splitlines()][0] == "45036"
     assert done.stderr == "0 problems, 3 trajectories\n"
+
+
+@pytest.mark.parametrize(
+    "text, rows",
+    [
+        ("seed\n1\n2\n", [{"seed": "1"}, {"seed": "2"}]),
+        ("Mass;Height\n2;3\n", [{"mass": "2", "height": "3"}]),
+        ("```csv\nkind,seed\ntext,1\n```\n", [{"kind": "text", "seed": "1"}]),
+    ],
+)
+def test_an_environments_table_needs_no_question_column(tmp_path, text, rows):
+    (tmp_path / "p.csv").write_text(text)
+    assert [one.row for one in load_problems(tmp_path / "p.csv", for_environment=True)] == rows

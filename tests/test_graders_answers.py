@@ -58,6 +58,12 @@ def test_boxes_side_by_side_are_one_answer_and_no_hedge(reply, gold, right):
     [
         (r"<think>Is it \boxed{6}? No.</think>It is five.", None),
         (r"<think>Is it \boxed{6}? Let me", None),
+        (r"Use a ` here <think>\boxed{6} ` no</think> 17", None),
+        (r"Use a ` here <think> ` \boxed{6}? Let me", None),
+        (r"Use ``` here <think> ``` \boxed{6}? Let me", None),
+        (r"`<think>` \boxed{6}? No.</think> 17", None),
+        ("Use ```\n<think>\n```\n\\boxed{6}? No.</think> 17", None),
+        ("Use ```\n<think>\\boxed{6}? No.</think>\n``` 17", None),
         (r"Well. <think>a</think> b <think>\boxed{6}</think>", None),
         (r"<think>I will write <answer>\boxed{6}</answer>, but", None),
         (r"<think>\boxed{6}? No. <answer>five</answer>", None),
@@ -79,6 +85,7 @@ def test_a_box_in_the_models_own_thought_is_not_its_answer(reply, answer):
 
 def test_unclosed_thoughts_are_read_in_linear_time():
     assert final_answer(r"\boxed{7}" + "<think><answer>" * 100_000) == "7"
+    assert final_answer(r"\boxed{7}" + "`<think>`" * 100_000) == "7"
 
 
 def test_science_still_takes_any_value_that_rounds_to_the_gold_answer():

@@ -81,3 +81,23 @@ def test_another_system_message_or_seed_makes_another_problem():
     problems += [Problem("Go.", "", "environment", row={"seed": seed}) for seed in (1, 2, 1)]
     assert group_repeats(problems) == [[0, 2], [1], [3, 5], [4]]
     assert without_twins(problems[3:4], problems[4:5])
+
+
+TASK = "Read the review with care, and count the complaints that the customer makes in it."
+REVIEWS = ["Lid cracked.", "Came late.", "Smells odd.", "Too loud.", "Zip broke.", "Paint peels."]
+
+
+@pytest.mark.parametrize("column", ["instruction", "system"])
+def test_an_instruction_in_a_column_makes_no_twins_and_hides_none(tmp_path, column):
+    reviews = ["Came late.", "The lid is cracked.", "The lid is cracked, sadly."]
+    rows = [{column: TASK, "input": review, "answer": 1} for review in reviews]
+    *pool, held_out = load_problems(write_jsonl(tmp_path / "p.jsonl", rows))
+    assert without_twins(pool, [held_out]) == pool[:1]
+
+
+@pytest.mark.parametrize(
+    "tasks", [[f"{TASK} "], [f"{TASK} ", "Say how many stars it earns.\n"], [f"In 1 word, {TASK} "]]
+)
+def test_an_instruction_typed_into_a_small_file_makes_no_twins(tasks):
+    *pool, held_out = [Problem(task + review, task) for task in tasks for review in REVIEWS]
+    assert without_twins(pool, [held_out]) == pool

@@ -7,10 +7,19 @@ from types import SimpleNamespace
 import pytest
 from helpers import ROOT, read_jsonl, trajectory, write_jsonl
 
-from nanotir.data import Problem, load_problems
+from nanotir.data import Problem, load_problems, load_trajectories
+from nanotir.readers.overlap import shows_held_out
 from nanotir.recipes import Config, get_recipe
 from nanotir.run.folder import RunFolder
-from nanotir.run.held_out import _draw_tenth, rl_hashes, split_problems, unseen_sets
+from nanotir.run.held_out import (
+    _draw_tenth,
+    keys_for_sft,
+    rl_hashes,
+    sft_hashes,
+    split_problems,
+    unseen_sets,
+)
+from nanotir.sft import make_examples
 from nanotir.train import train
 
 QUICK = "--size smoke --sampler transformers --max-response-tokens 4 --overlong-buffer 0".split()
@@ -139,8 +148,8 @@ def test_no_later_score_calls_a_training_question_held_out(tiny_model, tmp_path,
 def split(tmp_path):
     """Split problems as a run in tmp_path/run does, with a part held out unless a set is given."""
 
-    def split(problems, held_out=()):
-        cfg = Config(hold_out=not held_out)
+    def split(problems, held_out=(), **settings):
+        cfg = Config(hold_out=not held_out, **settings)
         chat = SimpleNamespace(prompt=lambda *_: [])
         with RunFolder(str(tmp_path / "run"), "", script="train") as folder:
             return split_problems(problems, list(held_out), chat, cfg, folder)
@@ -227,3 +236,33 @@ def test_sft_leaves_out_a_rewording_of_an_evaluation_problem(run, tiny_model, tm
     flags += ["--eval-problems", write_jsonl(tmp_path / "test.jsonl", test)]
     run("sft.py", "--model", tiny_model, *flags, "--dry-run")
     assert "kept 1 of 2; dropped 1 (in an evaluation set)" in capsys.readouterr().out
+
+
+def test_sft_knows_an_environments_rows(chat, tiny_model, tmp_path):
+    lamps = [Problem("Go.", "", "environment", row={"question": "Go.", "n": n}) for n in range(5)]
+    messages = trajectory("Go.").messages
+    rows = [{"messages": messages, "domain": "environment", "row": lamp.row} for lamp in lamps]
+    collected = load_trajectories(write_jsonl(tmp_path / "collected.jsonl", rows))
+
+    keys = keys_for_sft(collected, lamps[:2], lamps[2:], SimpleNamespace(saved=None, digests={}))
+    assert len(make_examples(collected, chat, keys, Config(model=str(tiny_model)))) == 3
+    assert unseen_sets({"all": lamps}, "model", sft_hashes(collected, keys)) == {"all": lamps[:2]}
+
+    keys = keys_for_sft(collected, lamps[:2], lamps[2:], SimpleNamespace(saved={"data": {}}))
+    assert not any(shows_held_out(one, keys) for one in collected)  # a run of an earlier release
+
+
+def test_a_saved_model_knows_a_question_with_other_punctuation():
+    question = "Ann's well-fed hens lay 1,200 eggs. She sells 2 - 1, so how many remain?"
+    retyped = "ann 's well fed hens lay 1200.0 eggs she sells 2 - 1 so how many remain"
+    new = [Problem(retyped, "7"), Problem(retyped.replace("-", "+"), "1199")]
+    sets = {"test": [Problem(retyped, "1199"), *new]}
+    by_rl = rl_hashes([Problem(question, "1199")])
+    by_sft = sft_hashes([trajectory(question, box="1199", gold=None)], set())
+    assert unseen_sets(sets, "model", by_rl) == unseen_sets(sets, "model", by_sft) == {"test": new}
+
+
+def test_a_run_says_that_a_reward_functions_columns_make_no_new_problem(split, capsys):
+    problems = [Problem("Name a fish.", "1", row={"banned": word}) for word in ("cod", "eel")]
+    assert len(split(problems, reward_function="mine.py:reward")[0]) == 1
+    assert "even if their other columns differ" in capsys.readouterr().out

@@ -17,6 +17,8 @@ from collections.abc import Collection, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
+from .questions import without_instruction
+
 Seen = set[tuple[str, ...]]  # what `mark_as_seen` has noted of some problems
 A_TWIN = "nearly one in an evaluation set"  # as a reason to drop a problem
 
@@ -31,9 +33,11 @@ _WRAPPER = re.compile(
     re.DOTALL,
 )
 _MOST_ADDED_SENTENCES = 3  # at each end of a question
+_MOST_REWORDINGS = 4  # text that more problems share may be an instruction
 
 # What changes no word: a LaTeX command, the comma of 1,000, and the end of 5.0.
 _SPELLING = re.compile(r"\\[a-zA-Z]+|(?<=\d),(?=\d{3})|(?<=\d)\.0+(?!\d)")
+_HYPHEN = re.compile(r"(?<=[a-z]{2})-|-(?=[a-z]{2})")  # beside a word, so not a minus sign
 # A number, an operator, a word, or one character of Chinese or Japanese, which have no spaces.
 _WORD = re.compile(r"\d+(?:\.\d+)?|[-+*/]|[^\W\d_\u3040-\u9fff]+|[\u3040-\u9fff]")
 
@@ -41,6 +45,11 @@ _WORD = re.compile(r"\d+(?:\.\d+)?|[-+*/]|[^\W\d_\u3040-\u9fff]+|[\u3040-\u9fff]
 def question_key(question: str) -> str:
     """Reduce a question to a key, so that "What is $2+3$?" and "what is 2 + 3?" count as one."""
     return "".join(_sentences(question))
+
+
+def wording_key(question: str, answer: str) -> str:
+    """Return a key that also ignores punctuation. That can change a sum, so it has the answer."""
+    return "".join(_words(question)) + f"\n{answer}"
 
 
 def question_keys(problems: Sequence[Any], others: Sequence[Any] = ()) -> set[str]:
@@ -83,6 +92,11 @@ def is_held_out(problem: Any, keys: Collection[str]) -> bool:
     return any(is_among(text, keys) for text in known_by(problem))
 
 
+def shows_held_out(trajectory: Any, keys: Collection[str]) -> bool:
+    """Say whether a `Trajectory` works on one of the evaluation problems, which have these keys."""
+    return any(is_among(text, keys) for text in asked_in(trajectory))
+
+
 def is_repeat(problem: Any, seen: Seen) -> bool:
     """Say whether a `Problem` was seen: its text, or its question retyped with the same answer."""
     return not seen.isdisjoint(_marks(problem))
@@ -118,8 +132,12 @@ def identity(problem: Any) -> str:
     An environment's problems may all have one question, so there it is a hash of the whole row.
     """
     if problem.domain == "environment":
-        return hashlib.sha256(json.dumps(problem.row, sort_keys=True).encode()).hexdigest()
+        return _row_hash(problem.row)
     return f"{problem.system}\n{problem.question}" if problem.system else problem.question
+
+
+def _row_hash(row: Any) -> str:
+    return hashlib.sha256(json.dumps(row, sort_keys=True).encode()).hexdigest()
 
 
 def known_by(problem: Any) -> set[str]:
@@ -127,6 +145,15 @@ def known_by(problem: Any) -> set[str]:
     if problem.domain == "environment":
         return {identity(problem)}
     return {identity(problem), problem.question}
+
+
+def asked_in(trajectory: Any) -> list[str]:
+    """Return a `Trajectory`'s questions, and the identity of any environment's row in it."""
+    texts = [turn["content"] for turn in trajectory.messages if turn["role"] == "user"]
+    columns = trajectory.row or {}
+    if columns.get("domain") == "environment" and "row" in columns:  # as curate.py writes them
+        texts.append(_row_hash(columns["row"]))
+    return texts
 
 
 class Twins:
@@ -139,11 +166,13 @@ class Twins:
 
     def __init__(self, problems: Sequence[Any]) -> None:
         self._problems = problems
+        self._texts = _own_texts(problems)
         sharers = defaultdict(list)
         for place, problem in enumerate(problems):
-            for phrase in _phrases(problem):
+            for phrase in _phrases(problem, self._texts[place]):
                 sharers[phrase].append(place)
         many = min(max(len(problems) // 20, 20), 200)  # 5% of them, within bounds
+        many = min(many, max(len(problems) // 2, _MOST_REWORDINGS))  # half of a small file
         self._sharers = {phrase: own for phrase, own in sharers.items() if len(own) <= many}
         self._sizes = Counter(chain.from_iterable(self._sharers.values()))
 
@@ -151,7 +180,7 @@ class Twins:
         """Return a problem and its twins."""
         problem = self._problems[place]
         shared: Counter[int] = Counter()
-        for phrase in _phrases(problem):
+        for phrase in _phrases(problem, self._texts[place]):
             shared.update(self._sharers.get(phrase, ()))
 
         enough = 0.5 if problem.answer else 0.8  # a code problem has only its words to go by
@@ -183,12 +212,29 @@ def without_twins(problems: Sequence[Any], held_out: Sequence[Any]) -> list[Any]
     return [problem for place, problem in enumerate(problems) if place not in found]
 
 
-def _phrases(problem: Any) -> set[int]:
-    """Return a hash of each two words in a row, and of all the words, ignoring punctuation."""
+def _own_texts(problems: Sequence[Any]) -> list[str]:
+    """Return what each `Problem` asks, without its system message and its instruction.
+
+    An instruction may be typed into the questions, as sentences that recur and have no number.
+    """
+    questions = [without_instruction(one.question, one.row) for one in problems]
+    split = [_SENTENCE_END.split(question) for question in questions]
+    counts = Counter(chain.from_iterable(map(set, split)))
+    common = {one for one, count in counts.items() if count > _MOST_REWORDINGS}
+    instructions = {one for one in common if not re.search(r"\d", one)}
+    return [" ".join(one for one in sentences if one not in instructions) for sentences in split]
+
+
+def _phrases(problem: Any, own_text: str) -> set[int]:
+    """Return a hash of each two words in a row of a problem's own text, and of all its words."""
     if problem.domain == "environment":
         return set()
-    words = tuple(_WORD.findall(_SPELLING.sub("", identity(problem)).casefold()))
-    return {hash(words), *map(hash, pairwise(words))}
+    return {hash(_words(problem.question)), *map(hash, pairwise(_words(own_text)))}
+
+
+def _words(text: str) -> tuple[str, ...]:
+    plain = _SPELLING.sub("", text).casefold()
+    return tuple(_WORD.findall(_HYPHEN.sub(" ", plain)))
 
 
 def squeezed(text: str) -> str:

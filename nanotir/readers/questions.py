@@ -74,6 +74,12 @@ def with_instruction(row: RawRow, question: str) -> str:
     return f"{instruction}\n\n{question}".rstrip()
 
 
+def without_instruction(question: str, row: RawRow | None) -> str:
+    """Undo `with_instruction`, given the row that a `Problem` keeps."""
+    columns = {name.strip().lower(): cell for name, cell in (row or {}).items()}
+    return question.removeprefix(f"{read_instruction(columns)}\n\n")
+
+
 def _optional_text(row: RawRow, field: str) -> str:
     """Return a field that most rows lack. Only text counts, and not pandas' empty cell, NaN."""
     value = get_field(row, field)

@@ -121,24 +121,42 @@ def _read_rows(
 
 
 def _find_header(
-    lines: Iterator[str], named_columns: dict[str, str], file: Path
+    lines: io.StringIO, named_columns: dict[str, str], file: Path
 ) -> tuple[list[str], str, int]:
     """Read past the header, and return its column names, its delimiter and its line number.
 
-    The header is the first line to name a question column, so a title may stand above it.
+    The header is the first line to name a question column, so a title may stand above it. An
+    environment's table needs no such column. Its header is its first line, if that holds names.
     """
     wanted = {*_ASKING_COLUMNS, *named_columns.values()}
+    first = None
     for number, line in enumerate(islice(lines, _MAX_HEADER_LINE), 1):
         splits = {}
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             splits[delimiter] = _tidy(cells)
-        # The right delimiter brings out the most wanted names.
-        delimiter = max(splits, key=lambda option: len(wanted.intersection(splits[option])))
+        # The right delimiter brings out the most wanted names, or else the most cells.
+        delimiter = max(splits, key=lambda one: (len(wanted & set(splits[one])), len(splits[one])))
         header = splits[delimiter]
         if wanted.intersection(header) and (len(header) > 1 or header == ["messages"]):
-            return header, delimiter, number
-    raise ValueError(f"{file}: no header names a question column. Add one, or use --columns.")
+            # Under the header "kind,seed", the line "text,1" is data.
+            is_data = first and all(first[0]) and len(first[0]) == len(header)
+            if _are_names(header) or not is_data:
+                return header, delimiter, number
+        if not first and any(header) and _FENCE not in line:
+            first = header, delimiter, number
+            end_of_first = lines.tell()
+    if not first or not _are_names(first[0]):
+        raise ValueError(f"{file}: no header names a question column. Add one, or use --columns.")
+    lines.seek(end_of_first)
+    return first
+
+
+def _are_names(cells: list[str]) -> bool:
+    """Say whether a line could be a header: it has no number, and is not a title of some words."""
+    if len(cells) == 1:
+        return cells[0].isidentifier()
+    return not any(_NUMBER.fullmatch(cell) for cell in cells)
 
 
 def _tidy(cells: list[str]) -> list[str]:

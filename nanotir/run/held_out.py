@@ -14,6 +14,7 @@ from nanotir.graders import final_answer
 from nanotir.readers.overlap import (
     A_TWIN,
     Twins,
+    asked_in,
     group_repeats,
     identity,
     inner_keys,
@@ -22,10 +23,12 @@ from nanotir.readers.overlap import (
     known_by,
     question_key,
     question_keys,
+    shows_held_out,
     squeezed,
     without_twins,
+    wording_key,
 )
-from nanotir.readers.questions import read_instruction
+from nanotir.readers.questions import without_instruction
 from nanotir.recipes import Config
 from nanotir.run.folder import RunFolder
 
@@ -41,16 +44,33 @@ def _question_hashes(questions: Iterable[str]) -> set[str]:
     return {_hash(key) for question in questions for key in inner_keys(question)}
 
 
+def _wording_hashes(problems: Iterable[Problem]) -> set[str]:
+    """Return the hashes by which a saved model knows a problem that is punctuated differently."""
+    return {_hash(wording_key(text, one.answer)) for one in problems for text in known_by(one)}
+
+
 def rl_hashes(problems: list[Problem]) -> set[str]:
     """Return the hashes of the problems that RL may train on."""
-    return _question_hashes(text for problem in problems for text in known_by(problem))
+    texts = [text for problem in problems for text in known_by(problem)]
+    return _question_hashes(texts) | _wording_hashes(problems)
 
 
 def sft_hashes(trajectories: list[Trajectory], held_out: set[str]) -> set[str]:
     """Return the hashes of the questions that SFT may train on."""
-    turns = [turn for trajectory in trajectories for turn in trajectory.messages]
-    questions = [turn["content"] for turn in turns if turn["role"] == "user"]
-    return _question_hashes(question for question in questions if not is_among(question, held_out))
+    kept = [trajectory for trajectory in trajectories if not shows_held_out(trajectory, held_out)]
+    texts = [text for trajectory in kept for text in asked_in(trajectory)]
+    return _question_hashes(texts) | _wording_hashes(_solved_problems(kept))
+
+
+def _solved_problems(trajectories: list[Trajectory]) -> set[Problem]:
+    """Return the problem of each trajectory that has a gold answer or a boxed one."""
+    solved = set()
+    for trajectory in trajectories:
+        questions = [turn["content"] for turn in trajectory.messages if turn["role"] == "user"]
+        answer = trajectory.answer or final_answer(trajectory.messages[-1]["content"])
+        if questions and answer:
+            solved.add(Problem(questions[0], answer, row=trajectory.row))
+    return solved
 
 
 def keys_for_sft(
@@ -61,13 +81,9 @@ def keys_for_sft(
     A question that also stands in RL's `pool`, with another seed, gives no problem away.
     """
     if _began_without_twins(folder):  # such a run goes on with the examples that it had
-        return question_keys(held_out)
-    solved = set()
-    for trajectory in trajectories:
-        questions = [turn["content"] for turn in trajectory.messages if turn["role"] == "user"]
-        answer = trajectory.answer or final_answer(trajectory.messages[-1]["content"])
-        if questions and answer:
-            solved.add(Problem(questions[0], answer))
+        rows = {identity(problem) for problem in held_out if problem.domain == "environment"}
+        return question_keys(held_out) - rows
+    solved = _solved_problems(trajectories)
     twins = solved - set(without_twins(list(solved), held_out))
     return question_keys(held_out, pool) | {question_key(twin.question) for twin in twins}
 
@@ -77,6 +93,7 @@ def _are_unseen(problems: list[Problem], seen: Set[str]) -> Iterator[bool]:
     for problem, keys in zip(problems, keys_of_each(problems), strict=True):
         if problem.domain == "environment":  # with another seed, its question is a new problem
             keys = {question_key(identity(problem))}
+        keys.add(wording_key(identity(problem), problem.answer))
         yield seen.isdisjoint(map(_hash, keys))
 
 
@@ -135,6 +152,11 @@ def split_problems(
     chosen = _without_questions(distinct, keys) if is_old else without_twins(distinct, held_out)
     dropped[A_TWIN] = len(distinct) - len(chosen)
     report_selection(f"Problems in {source}", len(chosen), +dropped)
+    if cfg.reward_function and dropped["repeated"]:
+        print(
+            "Rows with the same question are repeats even if their other columns differ, since the "
+            "model cannot see those. To train on each row, put what differs into its question."
+        )
     if not cfg.hold_out:
         return chosen, []
 
@@ -202,9 +224,7 @@ def _began_without_twins(folder: RunFolder) -> bool:
 
 def _as_read_before(problem: Problem) -> Problem:
     """Return a problem as such a run read it, without its system message and its instruction."""
-    columns = {name.strip().lower(): cell for name, cell in (problem.row or {}).items()}
-    question = problem.question.removeprefix(f"{read_instruction(columns)}\n\n")
-    return replace(problem, question=question, system="")
+    return replace(problem, question=without_instruction(problem.question, problem.row), system="")
 
 
 def _without_questions(problems: list[Problem], keys: set[str]) -> list[Problem]:
