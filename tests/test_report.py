@@ -297,6 +297,30 @@ def test_a_mean_score_and_what_sft_did_are_shown(folder, tmp_path):
     assert "mean score 0.625<" in write_report([folder, run], tmp_path / "both.html").read_text()
 
 
+def test_variants_with_scores_are_compared_by_score(folder, tmp_path):
+    runs = []
+    for name, score in (("low", -6.25), ("high", 0.5)):
+        run = copy_of(folder, tmp_path / name)
+        settings = json.loads((run / "config.json").read_text()) | {"clip_high": score}
+        (run / "config.json").write_text(json.dumps(settings))
+        scores = json.loads((run / "eval.json").read_text())
+        scores["rl"] |= {"score": score, "score_interval": [score, score]}
+        (run / "eval.json").write_text(json.dumps(scores))
+        file = run / "episodes/eval-rl.jsonl"
+        write_jsonl(file, [episode | {"outcome": score} for episode in read_jsonl(file)])
+        runs.append(run)
+    assert "6.75 in mean score on 2 problems" in write_report(runs).read_text()
+
+
+def test_an_episode_with_no_verdict_shows_no_reward(folder, tmp_path):
+    run = copy_of(folder, tmp_path / "run")
+    file = run / "episodes/step-0001.jsonl"
+    void = {"grader_failure": "OSError: down", "trained": False, "reward": -7.77}
+    write_jsonl(file, [episode | void for episode in read_jsonl(file)])
+    page = write_report([run]).read_text()
+    assert "has no reward" in page and "OSError: down" in page and "-7.77" not in page
+
+
 def test_a_run_with_only_sft_shows_its_loss_and_its_gain(folder, tmp_path):
     run = copy_of(folder, tmp_path / "run")
     for name in ("metrics.jsonl", "evals.jsonl"):

@@ -172,7 +172,7 @@ def _trajectory_row(problem: Problem, episode: Episode, cfg: Config) -> Record:
     if graded_strictly and problem.answer:
         row["answer"] = problem.answer
     row["domain"] = problem.domain
-    if problem.row and problem.row.keys() - {"question", "answer"}:
+    if problem.row and (cfg.environment or problem.row.keys() - {"question", "answer"}):
         row["row"] = problem.row
     return row
 

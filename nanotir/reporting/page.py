@@ -137,11 +137,7 @@ def _describe(runs: list[_Run], colour: str, baseline: list[_Run]) -> dict[str, 
         if scores:
             mean += f"; mean score {compare.mean_and_range(scores)}"
         means.append(mean)
-    gain = ""
-    if runs is not baseline:
-        paired = compare.difference(_final(runs), _final(baseline))
-        if paired:
-            gain = f"{compare.percent_with_interval(paired)} on {len(paired)} problems"
+    gain = "" if runs is baseline else _gain_over(baseline, runs)
 
     ours = fixed_settings(runs[0].settings, Config)
     theirs = fixed_settings(baseline[0].settings, Config)
@@ -163,9 +159,22 @@ def _describe(runs: list[_Run], colour: str, baseline: list[_Run]) -> dict[str, 
     }
 
 
-def _final(runs: list[_Run]) -> compare.Scores:
-    """Return the accuracy on each held-out problem after RL, averaged over these runs."""
-    return compare.mean_by_problem(one for run in runs for one in run.held_out.get("rl", ()))
+def _gain_over(baseline: list[_Run], runs: list[_Run]) -> str:
+    """Write by how much these runs beat the baseline after RL: in accuracy, or else in score."""
+    has_score = all("score" in run.scores.get("rl", ()) for run in baseline + runs)
+    finals = {"baseline": _final_episodes(baseline), "variant": _final_episodes(runs)}
+    gain = stages.last_gain(finals, has_score, runs[0].settings["wrong_reward"])
+    if gain is None:
+        return ""
+    form, factor = ("{:.3g}", 1) if gain["is_score"] else ("{:.1f}", 100)
+    mean, low, high = (form.format(factor * one) for one in (gain["mean"], *gain["interval"]))
+    bounds = f" ({low} to {high})" if low != high else ""  # "0.0 to 0.0" would claim too much
+    measure = " in mean score" if gain["is_score"] else ""
+    return f"{mean}{bounds}{measure} on {gain['problems']} problems"
+
+
+def _final_episodes(runs: list[_Run]) -> list[Record]:
+    return [episode for run in runs for episode in run.held_out.get("rl", ())]
 
 
 def _read_run(folder: Path, name: str, shown_steps: Sequence[int]) -> _Run:
