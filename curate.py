@@ -31,7 +31,7 @@ from nanotir.process_group import joined
 from nanotir.ranks import RANKS, on_rank_zero, stoppable
 from nanotir.recipes import Config, resolve_again
 from nanotir.rl.agent import load_agent, load_chat
-from nanotir.run.saved_model import config_for_model
+from nanotir.run.saved_model import check_budget, config_for_model
 from nanotir.settings.flags import parse_config, parse_flags
 from nanotir.settings.resolve import resolve
 
@@ -170,6 +170,8 @@ def _main() -> None:
         if args.out.exists():
             raise FileExistsError(f"{args.out} exists, and is never overwritten. Pass a new --out.")
         args.resumed = saved_settings(args.out)  # read once: a progress file can be large
+        if args.model and args.base_url is None and not args.resumed:
+            check_budget(load_chat(cfg), cfg)
         args.run(args, cfg)
 
 

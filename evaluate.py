@@ -36,8 +36,7 @@ from nanotir.rl.evaluation import evaluate
 from nanotir.rollout import Agent, Episode, Rollout, Sampling, new_episode
 from nanotir.run.folder import RunFolder, all_rows
 from nanotir.run.held_out import unseen_sets
-from nanotir.run.plan import check_room_to_think
-from nanotir.run.saved_model import config_for_model, episode_settings, trained_questions
+from nanotir.run.saved_model import check_budget, config_for_model, trained_questions
 from nanotir.settings.checks import checked_value
 
 
@@ -113,7 +112,9 @@ def _open(cfg: Config, problems: Sequence[Problem] = ()) -> Iterator[Agent]:
         )
     with joined(cfg.collective_timeout, cfg.deterministic):
         with checking_input():
-            agent = load_agent(cfg, load_chat(cfg), problems)
+            chat = load_chat(cfg)
+            check_budget(chat, cfg)
+            agent = load_agent(cfg, chat, problems)
         agent.chat.phrase = cfg.phrase
         with closing(agent.sampler), agent.sandbox:
             yield agent
@@ -172,24 +173,23 @@ def _watch(agent: Agent, episode: Episode, cfg: Config, index: int = 0) -> None:
     print(f"\n\n[stop: {episode.stop}; calls: {len(episode.calls)}; tokens: {tokens}]")
 
 
-def _run(cfg: Config) -> None:
+def _run(asked: Config) -> None:
     """Score the model on each set, save the scores and the episodes, and print a table."""
     with checking_input():
-        folder = RunFolder(cfg.out, "eval")
+        folder = RunFolder(asked.out, "eval")
     with folder:
         with checking_input():
-            sets = folder.load("eval_problems", cfg)
-            if not sets or cfg.dry_run:
+            sets = folder.load("eval_problems", asked)
+            if not sets or asked.dry_run:
                 raise ValueError("there is nothing to evaluate. Pass --problems and no --dry-run.")
             # A model's accuracy on its own training problems may be asked for, but is named so.
             trained_on = {f"{name} (trained on)": problems for name, problems in sets.items()}
-            unseen = unseen_sets(sets, cfg.model, trained_questions(cfg.model))
+            unseen = unseen_sets(sets, asked.model, trained_questions(asked.model))
             sets = unseen or trained_on
-            cfg = resolve_again(cfg, all_rows(sets))
+            cfg = resolve_again(asked, all_rows(sets))
             folder.check(cfg)
             chat = load_chat(cfg)
-            if not episode_settings(cfg.model):  # or the budget is the one that it was trained with
-                check_room_to_think(chat, cfg)
+            check_budget(chat, asked)
             agent = load_agent(cfg, chat, all_rows(sets))
             folder.start(cfg, agent.sandbox.protections())
         with agent.sandbox:

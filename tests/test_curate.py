@@ -25,7 +25,7 @@ from safetensors.torch import save_file
 from transformers import AutoModel, AutoTokenizer
 
 from nanotir.chat import Chat, named_call_message
-from nanotir.curation.collect import _messages, _why_not_imitated
+from nanotir.curation.collect import _messages, _outcome, _why_not_imitated
 from nanotir.curation.mix import mix
 from nanotir.curation.rank import _as_text
 from nanotir.curation.stitch import stitch
@@ -33,7 +33,8 @@ from nanotir.curation.sweep import ProgressFile, sweep
 from nanotir.data import Problem, load_problems, load_trajectories
 from nanotir.recipes import Config
 from nanotir.rl.agent import load_agent, load_chat
-from nanotir.rollout import Agent, rollout
+from nanotir.rl.grading import Verdict
+from nanotir.rollout import Agent, Episode, rollout
 from nanotir.tools import Toolbox
 
 fenced = pytest.mark.parametrize("taught", ["fenced"], indirect=True)
@@ -114,6 +115,31 @@ def test_filter_keeps_and_labels_what_is_solved_sometimes(run, taught, tmp_path,
     kept = {problem.question for problem in load_problems("run/filtered.jsonl")}
     assert {e["question"] for e in read_jsonl("run/episodes/step-0001.jsonl")} == kept
     assert "Never?" not in kept and "accuracy_math" in read_jsonl("run/metrics.jsonl")[0]
+
+
+SCORES = """
+import itertools
+calls = itertools.count()
+def score(problem, episode):
+    return float(problem.answer) + (next(calls) % 2 / 10 if "vary" in problem.question else 0)
+"""
+
+
+@fenced
+def test_scores_are_filtered_by_whether_they_differ(run, taught, tmp_path, capsys):
+    (tmp_path / "scores.py").write_text(SCORES)
+    golds = {"Low, and vary?": 0.2, "High, and vary?": 5, "Flat?": 0.83}
+    rows = [{"question": question, "answer": gold} for question, gold in golds.items()]
+    flags = ["--model", taught[0], "--problems", write_jsonl(tmp_path / "p.jsonl", rows), *EPISODES]
+    flags += ["--reward-function", "scores.py:score", "--k", 4, "--max-response-tokens", 200]
+    run("curate.py", "filter", *flags, "--out", "f.jsonl", "--overlong-buffer", 0)
+    assert "dropped 1 (always the same score)" in capsys.readouterr().out
+    assert [problem.question for problem in load_problems("f.jsonl")] == list(golds)[:2]
+
+
+def test_collect_says_that_a_score_is_below_1():
+    outcome = _outcome(Problem("Q?", ""), Episode(), Verdict(0.83, is_score=True), Config())
+    assert outcome == {"dropped": "the score is below 1"}
 
 
 @fenced

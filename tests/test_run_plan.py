@@ -4,13 +4,26 @@ import json
 import shutil
 
 import pytest
+import torch
 from helpers import save_tiny_model, trajectory, write_jsonl
 from trl.chat_template_utils import qwen3_chat_template
 
+from nanotir.policy import Policy
 from nanotir.recipes import get_recipe
+from nanotir.rl.agent import load_chat
 from nanotir.run.plan import weight_rms
+from nanotir.run.saved_model import check_budget, config_for_model, save_model
 
 SHORT = "--max-response-tokens 4 --overlong-buffer 0 --steps 1 --out out".split()
+SAMPLING_COMMANDS = [
+    "train.py --problems {}",
+    "train.py --problems {} --dry-run",
+    "evaluate.py --problems {}",
+    "evaluate.py --ask Why?",
+    "evaluate.py --chat",
+    "curate.py filter --problems {} --out new",
+    "curate.py collect --problems {} --out new",
+]
 
 
 @pytest.fixture
@@ -69,10 +82,38 @@ def test_a_run_with_no_data_for_any_stage_is_refused(run, tiny_model, problems):
 
 def test_a_thinking_model_needs_a_budget_from_the_user(run, problems, tmp_path):
     model = save_tiny_model(tmp_path / "thinker", template=qwen3_chat_template)
-    for script, *flags in (["train.py"], ["train.py", "--dry-run"], ["evaluate.py"]):
-        with pytest.raises(SystemExit, match="thinks before it answers.*--max-response-tokens"):
-            run(script, "--model", model, "--problems", problems, *flags)
+    assert_refused_everywhere(run, model, problems)
     run("train.py", "--model", model, "--problems", problems, "--dry-run", *SHORT)
+
+
+def assert_refused_everywhere(run, model, problems):
+    for command in SAMPLING_COMMANDS:
+        with pytest.raises(SystemExit, match="thinks before it answers.*--max-response-tokens"):
+            run(*command.format(problems).split(), "--model", model)
+
+
+@pytest.mark.parametrize("command", ["train.py", "sft.py", "sft.py --recipe demo"])
+def test_sft_needs_no_budget_and_its_default_is_no_choice(
+    run, command, trajectories, problems, tmp_path
+):
+    model = save_tiny_model(tmp_path / "thinker", template=qwen3_chat_template)
+    run(*command.split(), "--model", model, "--trajectories", trajectories, "--out", "out")
+    assert_refused_everywhere(run, "out/sft", problems)
+
+
+@pytest.mark.parametrize("origin", ["the user", "RL", "an older release"])
+def test_a_thinking_model_keeps_any_other_saved_budget(tmp_path, origin):
+    model = save_tiny_model(tmp_path / "thinker", template=qwen3_chat_template)
+    chosen = {"max_response_tokens": 500} if origin == "the user" else {}
+    cfg = get_recipe(model=model, **chosen)
+    folder = tmp_path / ("model" if origin == "RL" else "sft")
+    chat = load_chat(cfg)
+    save_model(Policy(model, torch.float32), folder, chat, cfg, set())
+    if origin == "an older release":
+        saved = json.loads((folder / "nanotir.json").read_text())
+        del saved["budget_is_untried"]
+        (folder / "nanotir.json").write_text(json.dumps(saved))
+    check_budget(chat, config_for_model(str(folder), []))
 
 
 def test_a_model_keeps_its_plain_dialogue(run, tiny_model, trajectories, problems, capsys):

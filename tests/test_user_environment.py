@@ -136,6 +136,16 @@ class Diary(Account):
         self.file = tempfile.TemporaryFile()
         super().reset()
 
+class Hiccup(Account):
+    def reset(self, seed, **row):
+        self.seed = seed
+
+    def get_reward(self):
+        if self.seed == 1 and not Path("has_blocked").exists():
+            Path("has_blocked").touch()
+            Stuck().reset(1, "Go.")
+        return 0.5
+
 class Stuck(Account):
     def reset(self, seed, question):
         from nanotir.user import time_limits
@@ -313,10 +323,27 @@ def test_an_environment_that_holds_a_file_needs_few_descriptors(cfg, tmp_path):
 def test_a_blocked_call_stops_the_run_and_its_resume_goes_past_it(cfg, tmp_path):
     more = "--eval-problems None --steps 2 --reward-timeout 1".split()
     output = train_in(cfg, tmp_path, "Stuck", range(4), *more).finish(status=1)
-    assert "error: the call reset({'question': 'Go.', 'seed': 1})" in output and "Saving" in output
+    assert "the call reset() for the row (question='Go.', seed=1)" in output and "Saving" in output
+    # This row blocks every time. After its second episode, the whole group is skipped.
+    train_in(cfg, tmp_path, "Stuck", range(4), *more).finish(status=1)
     train_in(cfg, tmp_path, "Stuck", range(4), *more).finish()
     steps = read_jsonl(tmp_path / "run" / "metrics.jsonl")
     assert sorted(step["grader_failures"] for step in steps) == [0, 4]
+
+
+def test_a_call_that_blocked_once_fails_its_own_episode_alone(cfg, tmp_path):
+    more = "--eval-problems None --steps 2 --reward-timeout 1".split()
+    output = train_in(cfg, tmp_path, "Hiccup", range(4), *more).finish(status=1)
+    assert "the call get_reward() for the row (question='Go.', seed=1)" in output
+    train_in(cfg, tmp_path, "Hiccup", range(4), *more).finish()
+    steps = read_jsonl(tmp_path / "run" / "metrics.jsonl")
+    assert sorted(step["grader_failures"] for step in steps) == [0, 1]
+
+
+def test_a_dry_run_says_that_reset_adds_to_the_prompt(cfg, run, tmp_path, capsys):
+    flags = ["--problems", write_jsonl(tmp_path / "p.jsonl", [{"seed": 1}, {"seed": 2}])]
+    run("train.py", "--model", cfg.model, "--environment", cfg.environment, *flags, "--dry-run")
+    assert "any text that `reset` returns is added to the question" in capsys.readouterr().out
 
 
 def test_rows_are_kept_whole_and_told_apart_by_all_their_columns(tmp_path):

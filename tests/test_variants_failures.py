@@ -70,3 +70,13 @@ def test_the_filter_counts_no_void_episode(outcomes, is_dropped):
     pool = Pool(None, [], None, Config(group_accuracy=(0.4, 0.9)))
     verdicts = [VOID if outcome is None else Verdict(outcome) for outcome in outcomes]
     assert pool._fails_filter(_Entry(0, Problem("", ""), 1, [], verdicts)) == is_dropped
+
+
+@pytest.mark.parametrize(
+    "scores, is_dropped",
+    [([0.1, 0.5, 0.9], False), ([5, 10], False), ([-2, -3], False), ([0.5, 0.5, None], True)],
+)
+def test_the_filter_keeps_a_group_whose_scores_differ(scores, is_dropped):
+    pool = Pool(None, [], None, Config(group_accuracy=(0.4, 0.9)))
+    verdicts = [VOID if score is None else Verdict(score, is_score=True) for score in scores]
+    assert pool._fails_filter(_Entry(0, Problem("", ""), 1, [], verdicts)) == is_dropped

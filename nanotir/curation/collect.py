@@ -147,7 +147,8 @@ def _outcome(problem: Problem, episode: Episode, verdict: Verdict, cfg: Config) 
     if verdict.failure:
         return {"dropped": _GRADER_FAILED}
     if not verdict.correct:
-        return {"dropped": "the answer is wrong or missing"}
+        cause = "the score is below 1" if verdict.is_score else "the answer is wrong or missing"
+        return {"dropped": cause}
     row = _trajectory_row(problem, episode, cfg)
     if not _reads_back(row):
         return {"dropped": "its text would not read back, as with a made-up call and output"}

@@ -2,6 +2,7 @@
 
 That is how a teacher's trajectories are collected, and how problems are filtered. GRPO compares
 episodes of one problem, so a problem that is always or never solved teaches next to nothing.
+Where the reward is a score, the same goes for a problem whose scores are all equal.
 
 Until it is finished, a sweep keeps its work in a progress file, OUT.partial. The first line holds
 the settings, and each further line holds one chunk of problems:
@@ -23,7 +24,7 @@ from nanotir.data import Problem, is_worth_training_on
 from nanotir.files import Digest, append_json_line, read_json_lines, write_json_lines
 from nanotir.ranks import RANK, RANKS, gather
 from nanotir.recipes import Config
-from nanotir.rl.grading import Group, report_failures
+from nanotir.rl.grading import Group, report_failures, scores_differ
 from nanotir.rl.groups import sample_groups
 from nanotir.rollout import Agent, Sampling
 from nanotir.settings.fields import changed_settings, tagged
@@ -160,12 +161,15 @@ def _write_on_first_rank(file: Path, rows: Iterable[Record]) -> None:
 def filter_problems(
     agent: Agent, problems: list[Problem], source_digest: str, k: int, cfg: Config, out: Path
 ) -> None:
-    """Write the problems that the agent solves sometimes, each with its difficulty."""
+    """Write the problems that the agent can learn from, each with its difficulty."""
     kept = []
     dropped: Counter[str] = Counter()
     for row in sweep("filter", agent, problems, source_digest, k, cfg, out, _rated):
-        if is_worth_training_on(row["accuracy"]):
+        differ = row.pop("scores_differ", None)
+        if differ or is_worth_training_on(row["accuracy"]):
             kept.append(row)
+        elif differ is not None:
+            dropped["always the same score"] += 1
         elif row["accuracy"] == 0:
             dropped["never solved"] += 1
         else:
@@ -176,7 +180,7 @@ def filter_problems(
 
 
 def _rated(group: Group) -> list[Record]:
-    """Return one row: the group's problem, with its accuracy and its difficulty."""
+    """Return one row: the group's problem, its accuracy, its difficulty and `scores_differ`."""
     correct = [verdict.correct for verdict in group.verdicts if not verdict.is_void]
     accuracy = fmean(correct) if correct else 0.0
     if accuracy >= 0.75:
@@ -185,4 +189,5 @@ def _rated(group: Group) -> list[Record]:
         difficulty = "hard"
     else:
         difficulty = "medium"
-    return [asdict(group.problem) | {"accuracy": accuracy, "difficulty": difficulty}]
+    row = asdict(group.problem) | {"accuracy": accuracy, "difficulty": difficulty}
+    return [row | {"scores_differ": scores_differ(group.verdicts)}]

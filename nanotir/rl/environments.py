@@ -58,9 +58,9 @@ def play_environments(
         plays = []
         for problem, index in zip(problems[start : start + size], indices[start:], strict=False):
             seed = f"{sampling.seed} {index // k}"  # a group shares one
-            plays.append(
-                _Play(problem, index, Environment(agent.toolbox, seed, cfg.reward_timeout))
-            )
+            row = problem.row or {}
+            environment = Environment(agent.toolbox, row, seed, index, cfg.reward_timeout)
+            plays.append(_Play(problem, index, environment))
             if is_outage:  # waiting for the rest would take hours
                 plays[-1].fail(too_slow(cfg))
         try:
@@ -82,7 +82,7 @@ def _reset(plays: list[_Play], agent: Agent, cfg: Config) -> None:
         if error := future.exception():
             play.fail(void(error, cfg))
         else:
-            resets.append((play, play.environment.reset(play.problem.row or {})))
+            resets.append((play, play.environment.reset()))
 
     for play, reset in resets:
         error = reset.exception()

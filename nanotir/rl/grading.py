@@ -74,6 +74,13 @@ class Group:
         return [verdict.correct for verdict in self.verdicts]
 
 
+def scores_differ(verdicts: list[Verdict]) -> bool | None:
+    """Say whether a group's scores differ, so that RL can learn from it. None: it has no scores."""
+    if not any(verdict.is_score for verdict in verdicts):
+        return None
+    return len({verdict.outcome for verdict in verdicts if not verdict.is_void}) > 1
+
+
 def as_groups(problems: list[Problem], judged: list[tuple[Episode, Verdict]]) -> list[Group]:
     """Sort episodes into groups. They come problem by problem, equally many of each."""
     groups = []
@@ -241,24 +248,24 @@ def _judge_in_turn(problems: list[Problem], episodes: list[Episode], cfg: Config
     runs_with_tools = _runs_with_tools(cfg)
     rewards: list[Future[Any]] = []
     timeouts = 0
-    for problem, episode in zip(problems, episodes, strict=True):
+    for place, (problem, episode) in enumerate(zip(problems, episodes, strict=True)):
         if received_signal():  # the last call may have caught the KeyboardInterrupt
             raise KeyboardInterrupt
         if timeouts == len(rewards) == _FIRST_TIMEOUTS:  # an outage, and the rest would take hours
             return [too_slow(cfg)] * len(episodes)
         call = partial(function, problem, episode)
-        name = f"{cfg.reward_function} on {episode.reply!r}, for {problem.question!r}"
+        name = f"{cfg.reward_function} for {problem.question!r}, on {episode.reply!r}"
         if runs_with_tools:
-            reward = user_thread().submit(call, cfg.reward_timeout, name)
+            reward = user_thread().submit(call, cfg.reward_timeout, name, place)
         else:
-            reward = _call_here(call, cfg.reward_timeout, name)
+            reward = _call_here(call, cfg.reward_timeout, name, place)
         rewards.append(reward)
         if timeouts == len(rewards) - 1 and not inspect.iscoroutinefunction(function):
             timeouts += isinstance(reward.exception(), OutOfTime)
     return [user_verdict(reward, cfg) for reward in rewards]
 
 
-def _call_here(call: Callable[[], Any], timeout: float, name: str) -> Future[Any]:
+def _call_here(call: Callable[[], Any], timeout: float, name: str, place: int) -> Future[Any]:
     """Make a call on this thread. If it is async, it goes on beside others, on the user's."""
     reward: Future[Any] = Future()
     try:
@@ -268,7 +275,7 @@ def _call_here(call: Callable[[], Any], timeout: float, name: str) -> Future[Any
         reward.set_exception(error)
         return reward
     if inspect.isawaitable(score):
-        return user_thread().submit(lambda: score, timeout, name)
+        return user_thread().submit(lambda: score, timeout, name, place)
     reward.set_result(score)
     return reward
 

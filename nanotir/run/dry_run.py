@@ -40,6 +40,8 @@ def dry_run(
     if not prompts:  # the run has only SFT
         prompts = [one["tokens"][: one["mask"].index(1)] for one in _sample(examples)]
     print(f"\nOne prompt:\n\n{chat.decode(prompts[0])}\n")
+    if cfg.environment:
+        print("In each episode, any text that `reset` returns is added to the question.\n")
     _check_gold("RL", problems)
     _check_gold("held-out", held_out)
     _check_imports([chat.decode(example["tokens"]) for example in examples])

@@ -47,10 +47,14 @@ def weight_rms(cfg: Config) -> float | None:
     return rms
 
 
+def has_default_budget(cfg: Config) -> bool:
+    """Say whether nobody chose the length of an episode, by its flag or by a smoke test."""
+    return "max_response_tokens" not in cfg.given and "smoke" not in (cfg.recipe, cfg.size)
+
+
 def check_room_to_think(chat: Chat, cfg: Config) -> None:
     """Refuse a default budget in which a thinking model would be cut off in every episode."""
-    is_default = "max_response_tokens" not in cfg.given and "smoke" not in (cfg.recipe, cfg.size)
-    if chat.thinks and is_default and cfg.max_response_tokens < _TOKENS_TO_THINK:
+    if chat.thinks and has_default_budget(cfg) and cfg.max_response_tokens < _TOKENS_TO_THINK:
         raise ValueError(
             f"{cfg.model} thinks before it answers, and the default of {cfg.max_response_tokens} "
             "tokens would cut its episodes off. Pass a budget, as in --max-response-tokens 8192 "

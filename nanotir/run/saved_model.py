@@ -24,6 +24,7 @@ from nanotir.files import read_json_object, write_atomically, write_json_object
 from nanotir.policy import Policy
 from nanotir.ranks import RANK
 from nanotir.recipes import Config, get_recipe
+from nanotir.run.plan import check_room_to_think, has_default_budget
 from nanotir.settings.fields import flag_name, tagged
 from nanotir.settings.flags import parse_flags
 from nanotir.settings.resolve import resolve
@@ -41,6 +42,8 @@ def save_model(policy: Policy, folder: Path, chat: Chat, cfg: Config, trained_on
     settings["tools"] = _hashes_by_place(cfg.tools)
     settings["environment"] = _hashes_by_place([cfg.environment] if cfg.environment else [])
     settings["dialogue"] = chat.dialogue()
+    # SFT samples no episode, so its default budget says nothing of what the model needs.
+    settings["budget_is_untried"] = folder.name == "sft" and has_default_budget(cfg)
 
     def amend(unfinished: Path) -> None:
         write_json_object(unfinished / "nanotir.json", settings)
@@ -124,6 +127,16 @@ def config_for_model(model: str, flags: Sequence[str], **settings: Any) -> Confi
     if RANK == 0:
         print(f"Prompt, call format and budgets: {origin}, unless a flag sets them")
     return cfg
+
+
+def check_budget(chat: Chat, cfg: Config) -> None:
+    """Refuse too little room to think, unless the model's run chose that budget or did RL with it.
+
+    `cfg` must come straight from `config_for_model`: `resolve_again` takes its budget for a flag.
+    """
+    saved = _record(cfg.model)
+    if not saved or saved.get("budget_is_untried"):
+        check_room_to_think(chat, cfg)
 
 
 def _record(model: str) -> dict[str, Any]:

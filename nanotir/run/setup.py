@@ -20,7 +20,7 @@ from nanotir.packing import Row
 from nanotir.ranks import RANK, RANKS, gather
 from nanotir.recipes import Config
 from nanotir.reporting.page import write_report
-from nanotir.rl.agent import load_agent, load_chat
+from nanotir.rl.agent import load_agent, load_chat, load_toolbox
 from nanotir.rl.models import check_can_stop, load_policy
 from nanotir.run import held_out, saved_model
 from nanotir.run.base import BaseRun, open_folder
@@ -56,12 +56,14 @@ class Run(BaseRun):
         _check_has_data(self.cfg)
         self._all_problems = problems + eval_problems
         self.cfg = cfg = self._resolve(self._all_problems)
+        load_toolbox(cfg)  # first, since the check for edits follows what that adds to sys.path
         folder.check(cfg)
         self._has_begun_rl = _check_progress(folder, cfg)
 
         check_model(cfg.model, cfg.max_prompt_tokens + cfg.max_response_tokens)
         self.chat = load_chat(cfg)
-        if not folder.saved:
+        samples_episodes = cfg.problems or cfg.eval_problems
+        if samples_episodes and not folder.saved:
             check_room_to_think(self.chat, cfg)
         saved_model.warn_of_other_format(cfg)
         folder.trained_on = saved_model.trained_questions(cfg.model)

@@ -28,10 +28,11 @@ class SftRun(BaseRun):
         cfg = self.cfg
         self.trajectories = all_rows(folder.load("trajectories", cfg))
         eval_problems = all_rows(folder.load("eval_problems", cfg))
+        toolbox = load_toolbox(cfg)  # first, since the check for edits follows its sys.path
         folder.check(cfg)
         check_gpu()
         check_model(cfg.model)
-        self.chat = Chat(cfg.model, tools=load_toolbox(cfg).schemas, **cfg.prompting())
+        self.chat = Chat(cfg.model, tools=toolbox.schemas, **cfg.prompting())
         folder.trained_on = saved_model.trained_questions(cfg.model)
         rl_problems: list[Problem] = []
         if cfg.hold_out and cfg.problems:  # as train.py would, so that it can go on from this model

@@ -39,7 +39,7 @@ def load_class(entry: str) -> _Function:
 
 def declared_tools(entry: str, needs_reward: bool) -> dict[str, _Function]:
     """Return the tools of a trial instance, or refuse a class that cannot be an environment."""
-    trial = Environment(Toolbox(), seed="trial", timeout=math.inf)
+    trial = Environment(Toolbox(), row={}, seed="trial", episode=0, timeout=math.inf)
     try:
         if error := trial.make(load_class(entry)).exception():
             raise ValueError(f"--environment {entry} cannot be made ({error!r}). Fix it.")
@@ -71,12 +71,17 @@ class Environment(Toolbox):
 
     has_state = True
 
-    def __init__(self, shared: Toolbox, seed: str, timeout: float) -> None:
+    def __init__(
+        self, shared: Toolbox, row: dict[str, Any], seed: str, episode: int, timeout: float
+    ) -> None:
         vars(self).update(vars(shared))
         self.instance: Any = None  # our only reference to it
         self.slow_tool: str | None = None  # the method whose timeout has ended the episode
         self.lingers = False  # once we had dropped the instance, something still referred to it
-        self._seed = seed
+        self._row = row
+        cells = ", ".join(f"{column}={value!r:.80}" for column, value in row.items())
+        self._group_name = f"the row ({cells}) of group {seed!r}"
+        self._episode = episode
         self._seconds = timeout
         self._released: Future[None] | None = None
         self._lock = threading.Lock()
@@ -96,14 +101,14 @@ class Environment(Toolbox):
 
         return self._queue("__init__()", make)
 
-    def reset(self, row: dict[str, Any]) -> Future[str]:
-        """Start the instance on a row. The future holds the text that it adds to the question."""
+    def reset(self) -> Future[str]:
+        """Start the instance on its row. The future holds the text that it adds to the question."""
 
         def reset() -> Any:
-            value = self.instance.reset(**copy.deepcopy(row))
+            value = self.instance.reset(**copy.deepcopy(self._row))
             return then(value, lambda text: "" if text is None else str(text))
 
-        return self._queue(f"reset({row})", reset)
+        return self._queue("reset()", reset)
 
     def reward(self, function: _Function | None, problem: Any, episode: Any) -> Future[Any]:
         """Ask for the outcome: that of a reward `function`, or else the instance's own."""
@@ -154,8 +159,8 @@ class Environment(Toolbox):
                 value = function()
             return self._in_own_state(value) if inspect.isawaitable(value) else value
 
-        name = f"{name} with the seed {self._seed!r}"
-        return user_thread().submit(call, timeout or self._seconds, name)
+        name = f"{name:.300} for {self._group_name}"
+        return user_thread().submit(call, timeout or self._seconds, name, self._episode)
 
     @coroutine
     def _in_own_state(self, value: Awaitable[Any]) -> Generator[Any, None, Any]:

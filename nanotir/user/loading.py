@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.util import resolve_name
@@ -16,6 +17,9 @@ from typing import Any, Self
 
 _Function = Callable[..., Any]
 _NO_FILE = "<python>"  # stands for the file of a function that was passed from Python
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+
+_added_folders: list[Path] = []  # those that the user's files have put on sys.path as they loaded
 
 
 class _PassedFunction(str):
@@ -88,7 +92,8 @@ def fingerprints(*entries: str | None) -> dict[str, str]:
 def imported_modules(entry: str) -> dict[str, Path | None]:
     """Map each module that an entry's file imports to its file, or to None for a library.
 
-    The user's own modules lie in that file's folder or in the current one. Their imports count too.
+    The user's own modules lie in that file's folder, in the current one, or in one that the user's
+    code adds to sys.path, which is known only once that code is loaded. Their imports count too.
     """
     start = file_of(entry)
     modules: dict[str, Path | None] = {}
@@ -97,7 +102,7 @@ def imported_modules(entry: str) -> dict[str, Path | None]:
         for name in _imports(*unread.pop()):
             if name in modules or name.partition(".")[0] == "nanotir":
                 continue
-            modules[name] = file = _find_module(name, [start.parent, Path.cwd()])
+            modules[name] = file = _find_module(name, [start.parent, Path.cwd(), *_added_folders])
             if file:
                 package = name if file.name == "__init__.py" else name.rpartition(".")[0]
                 unread.append((file, package))
@@ -123,12 +128,17 @@ def _imports(file: Path, package: str) -> Iterator[str]:
 
 
 def _find_module(name: str, folders: list[Path]) -> Path | None:
+    """Return a module's file in these folders. Of several, take the one that Python has loaded."""
+    files = []
     for folder in folders:
         place = folder.joinpath(*name.split("."))
         for file in (place / "__init__.py", place.with_suffix(".py")):
             if file.is_file():
-                return file.resolve()
-    return None
+                files.append(file.resolve())
+    if not files:
+        return None
+    loaded = Path(getattr(sys.modules.get(name), "__file__", None) or "").resolve()
+    return loaded if loaded in files else files[0]
 
 
 def _source(function: _Function) -> str:
@@ -154,9 +164,13 @@ def _run_once(path: Path, content: bytes) -> ModuleType:
     sys.modules[module.__name__] = module  # dataclasses and pickle look for it there
     # While it loads, its neighbours come first, as for any script. Later they hide no library.
     sys.path.insert(0, str(path.parent))
+    folders_before = Counter(sys.path)
     try:
         with contextlib.chdir("."):  # it may change the folder that our paths start from
             exec(compile(content, path, "exec"), vars(module))
+            for folder in map(Path, Counter(sys.path) - folders_before):
+                if _LIBRARY_FOLDERS.isdisjoint(folder.parts):
+                    _added_folders.append(folder.resolve())
     finally:
         sys.path.remove(str(path.parent))
         sys.path.append(str(path.parent))

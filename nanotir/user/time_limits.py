@@ -113,15 +113,23 @@ class UserThread:
         threading.Thread(target=self._dispatch, daemon=True).start()
 
     def submit(
-        self, function: Callable[[], Any], timeout: float = _A_YEAR, name: str = ""
+        self,
+        function: Callable[[], Any],
+        timeout: float = _A_YEAR,
+        name: str = "",
+        episode: int | None = None,  # its number, if other episodes may make a call of this name
     ) -> Future[Any]:
         """Queue a call, whose value is awaited if it can be. Its time starts when it does.
 
         If the call blocks, the user is told its `name`, and a resumed run knows it by that.
+        The resume skips it in that `episode` alone, or in all if it has blocked in two of them.
         """
+        blocked_episodes = sum(one.startswith(f"{name}, in episode ") for one in _blocked_before)
+        if episode is not None:
+            name = f"{name}, in episode {episode}"
         call = _Call(function, min(timeout, _A_YEAR), name, Future())
         call.future.set_running_or_notify_cancel()
-        if name in _blocked_before:
+        if name in _blocked_before or blocked_episodes > 1:
             call.future.set_exception(OutOfTime())
         else:
             self._calls.put(call)
@@ -198,7 +206,7 @@ class UserThread:
     def _give_up(self, name: str) -> None:
         """Fail every call from now on, and note the blocked one for a resume."""
         self._blocked = (
-            f"the call {name:.300} is blocked and cannot be interrupted, so no other call can run. "
+            f"the call {name:.999} is blocked and cannot be interrupted, so no other call can run. "
             "Give whatever it waits for a timeout."
         )
         if _blocked_file:

@@ -3,7 +3,8 @@
 By default, a step starts P problems, waits for every episode, and trains on them all.
 
 The filter (--group-accuracy). Groups that are nearly always or never right are dropped, and new
-problems are started until the batch is full, or --max-refills are used up.
+problems are started until the batch is full, or --max-refills are used up. Where the reward is a
+score, the groups that are dropped are those whose scores are all equal.
 
 The asynchronous pipeline (--max-age). 2P groups are under way, and the step goes on as soon as P
 have finished. The rest are paused, and carry on under the new weights:
@@ -27,7 +28,7 @@ from tqdm import tqdm
 from nanotir.data import Problem, draw_problems
 from nanotir.ranks import RANK, RANKS, share
 from nanotir.recipes import Config
-from nanotir.rl.grading import Group, Verdict, judge_all
+from nanotir.rl.grading import Group, Verdict, judge_all, scores_differ
 from nanotir.rl.groups import sample_groups
 from nanotir.rollout import Agent, Episode, Rollout, Sampling, ToolCall, new_episode
 
@@ -184,6 +185,9 @@ class Pool:
     def _fails_filter(self, entry: _Entry) -> bool:
         if self._cfg.group_accuracy is None:
             return False
+        differ = scores_differ(entry.verdicts)
+        if differ is not None:
+            return not differ
         low, high = self._cfg.group_accuracy
         correct = [verdict.correct for verdict in entry.verdicts if not verdict.is_void]
         return not correct or not low <= fmean(correct) <= high
