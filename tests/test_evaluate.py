@@ -259,7 +259,7 @@ def test_a_chat_shows_a_call_while_it_runs_and_no_control_character(
     slow_and_loud = "import time; time.sleep(0.5); print('\\x1b[2J')"
 
     def watched_step(driver):
-        if driver.running[0].call:
+        if driver.running[0].pending:
             shown.append(capsys.readouterr().out)
         step(driver)
 
