@@ -73,7 +73,8 @@ class Config:
     columns: tuple[str, ...] = ()
     """For files in an unknown layout, as in: --columns question=Task answer=Result."""
     filter_k: int | None = setting(None, at_least=2)
-    """Before RL, sample each problem this many times, and drop those always or never solved."""
+    """Before RL, sample each problem this many times, and drop those always or never solved.
+    If your reward is a score, drop those that always get the same score."""
 
     tool: bool = setting(True, prompt=True)
     """--no-tool: nothing is run, and the model must reason in text."""
@@ -150,7 +151,7 @@ class Config:
     """Minibatches in a step, each for one update. The clip acts from the second on."""
     group_accuracy: tuple[float, float] | None = setting(None, at_least=0, at_most=1)
     """LOW HIGH: train only on groups whose accuracy is in this range, and sample others for the
-    rest."""
+    rest. If your reward is a score, train on the groups whose scores differ."""
     max_refills: int = setting(3, at_least=0, may_change=True, scaled=True)
     """With --group-accuracy, a step samples about this many more batches at most."""
     max_empty_steps: int = setting(5, above=0, may_change=True)
