@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The models in these tests are tiny, so two processes with a thread each beat one with two.
+# The models in the tests are small, so two processes with a thread each beat one with two.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo class test test-slow test-vllm vllm gpu-check rehearsal lint
@@ -17,7 +17,7 @@ test: .venv/installed-dev
 	$(PYTEST) -m "not vllm and not slow" $(ARGS)
 
 test-slow: .venv/installed-dev
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-vllm: .venv/installed-dev vllm
 	$(BIN)/python -m pytest -m vllm $(ARGS)

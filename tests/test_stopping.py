@@ -197,6 +197,11 @@ def waiting_ranks(folder, launcher, count=1):
     return [int(file.name.removeprefix("waiting-")) for file in folder.glob("waiting-*")]
 
 
+def has_traceback(log):
+    """accelerate's own thread may fail on stderr's pipe, if the launcher exits before the save."""
+    return log.count("Traceback") > log.count("ValueError: read of closed file")
+
+
 def slow_down_the_save(folder, seconds):
     (folder / "mine.py").write_text(SLOW_SAVE)
     (folder / "slow").write_text(str(seconds))
@@ -229,7 +234,7 @@ def test_make_demo_keeps_a_slow_save_and_can_be_repeated_at_once(
     assert first.wait(60) != 0
     assert start(*command, OMP_NUM_THREADS="1").wait(300) == 0
     log = (tmp_path / "log").read_text()
-    assert "Resuming RL after step 2" in log and "repeats" not in log and "Traceback" not in log
+    assert "Resuming RL after step 2" in log and "repeats" not in log and not has_traceback(log)
     assert is_gone(trainer)
     assert_same_model(tmp_path / "run", untroubled)
 
@@ -248,7 +253,7 @@ def test_ranks_save_and_end_after_their_launcher(start, trouble_flags, tmp_path,
     assert read_progress(tmp_path / "run") == {"stage": "rl", "step": 2}
     assert len(read_jsonl(tmp_path / "run" / "metrics.jsonl")) == 2
     log = (tmp_path / "log").read_text()
-    assert "Stopped. To resume:" in log and "Traceback" not in log
+    assert "Stopped. To resume:" in log and not has_traceback(log)
 
 
 @pytest.mark.slow

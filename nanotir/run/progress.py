@@ -178,7 +178,8 @@ def _give_up(steps: int, accuracy: float) -> None:
         f"for {steps} steps in a row no group was within --group-accuracy, so nothing was "
         f"learnt. The model is right {accuracy:.0%} of the time: give it "
         f"{'easier' if accuracy < 0.5 else 'harder'} problems. (If your reward is a score, each "
-        "group's scores were all equal.) Or resume this run, which is saved, with more --max-refills or --max-empty-steps."
+        "group's scores were all equal.) Or resume this run, which is saved, with more "
+        "--max-refills or --max-empty-steps."
     )
 
 
