@@ -80,7 +80,7 @@ def grade(
     on_failure: Callable[[str], Any] = warnings.warn,  # told when the grader itself fails
 ) -> bool:
     """Say whether a reply is right. RL exploits any lenience, so a doubtful one is wrong."""
-    # Both graders skip the drafts inside a <think> that the reply opens.
+    # Both checks below ignore the model's scratch work between <think> and </think>.
     # Code: the reply's last program must pass every test.
     if tests is not None:
         if run is None:
@@ -88,6 +88,6 @@ def grade(
         return passes_tests(reply, tests, run)
 
     # Maths and science: the last \boxed{} must equal the gold answer, in any form, so 1/2
-    # counts as 0.5. finished=True asks for finished arithmetic, so 12 * 34 does not count as 408.
+    # counts as 0.5. With finished=True, unevaluated arithmetic such as 12 * 34 is not 408.
     tolerance = _SCIENCE_TOLERANCE if domain == "science" else 0.0
     return is_correct(reply, answer, tolerance=tolerance, finished=True, on_failure=on_failure)

@@ -116,7 +116,7 @@ def run_episode(
     """Grow one episode to its end. Each round looks at the episode, and does what it needs next.
 
     If the model's turn holds a whole call, the call runs. Otherwise the model generates more.
-    All state is in `episode`, so --max-age can pause one, and enter this loop again at any point.
+    All state is in `episode`, so an episode can be paused, and go on in a later step (--max-age).
 
     This is a generator. At each `yield` it hands `Rollout` a job and waits, while the other
     episodes go on. `Rollout` then sends back the job's result, which is the value of the `yield`.
@@ -200,7 +200,7 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     # A model with no chat training has no end token, and finishes in words such as "</answer>".
     has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
     if has_finished and call is None:
-        # A python block that was not taken as a call is the answer to a coding problem.
+        # In hermes, a python block is no call. It may be the answer to a coding problem.
         # An environment is graded on its state, and needs no answer.
         has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
         return "answer" if has_answer or agent.toolbox.has_state else "no_answer"
@@ -255,7 +255,7 @@ def _wrote_end_token(agent: Agent, episode: Episode) -> bool:
 
 def _looks_for_calls(agent: Agent, episode: Episode) -> bool:
     """Say whether code in the model's text still counts as a call."""
-    if not agent.budget_notice:  # the default. Then `_stop_reason` enforces max_calls
+    if not agent.budget_notice:  # the default: one call too many then ends the episode
         return True
     return len(episode.calls) < agent.max_calls  # after the notice, code is only text
 
