@@ -21,7 +21,7 @@ from torch import Tensor
 def group_advantages(rewards: Tensor) -> Tensor:
     """Measure each reward against its group: A = (reward - mean) / std. (P, G) -> (P, G).
 
-        rewards [1, -1, -1, -1]   ->   [1.5, -0.5, -0.5, -0.5]
+        rewards [1, -1, -1, -1]   ->   [1.5, -0.5, -0.5, -0.5]   (the variance divides by G - 1)
         rewards [1,  1,  1,  1]   ->   [0, 0, 0, 0], so this group teaches nothing
 
     To try another advantage, change this function. Nothing else depends on its formula.
@@ -78,7 +78,7 @@ def token_logprobs(
 #     A < 0   the token is pushed down, unless r is already below 1 - clip_low  = 0.8
 #
 # In a step's first update r is 1, up to rounding, so the clip acts only from the second update on.
-# Each token meets only one of the two limits: a good token whose r has fallen is still pushed up.
+# The sign of A decides which limit applies: a good token whose r has fallen is still pushed up.
 # And the clip only removes a gradient, so it cannot stop one update from overshooting the limits.
 #
 # Why is the upper limit 1.28 rather than 1.2? A likely token never meets it: from p_old = 0.9, r

@@ -200,7 +200,7 @@ def _stop_reason(agent: Agent, episode: Episode, call: Call | None) -> Stop | No
     # A model with no chat training has no end token, and finishes in words such as "</answer>".
     has_finished = _wrote_end_token(agent, episode) or agent.chat.has_ending(episode.reply)
     if has_finished and call is None:
-        # In hermes, a python block is no call. It may be the answer to a coding problem.
+        # A final python block counts as an answer, since that is what a coding problem asks for.
         # An environment is graded on its state, and needs no answer.
         has_answer = "\\boxed" in episode.reply or "```python" in episode.reply
         return "answer" if has_answer or agent.toolbox.has_state else "no_answer"

@@ -106,7 +106,7 @@ def make_examples(
     dropped: Counter[str] = Counter()
     for trajectory in tqdm(trajectories, desc="check trajectories", leave=False, delay=2):
         try:
-            # These are exactly the tokens that an RL episode would have.
+            # These tokens have the same layout and mask as those of an RL episode.
             tokens, mask = chat.encode(cfg.phrase_first_question(trajectory.messages))
         except ValueError as error:  # no episode could look like this one
             dropped[str(error)] += 1

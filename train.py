@@ -183,7 +183,7 @@ def make_row(episode: Episode, cfg: Config) -> Row:
         tokens=list(episode.tokens),
         mask=mask,
         sampler_logprobs=list(episode.logprobs),
-        # By default, p_old is the sampler's. With --recompute-old-logprobs, it is the trainer's.
+        # log p_old starts as the sampler's. `make_updates` explains when the trainer's is used.
         old_logprobs=list(episode.logprobs),
     )
 
@@ -204,7 +204,8 @@ def make_updates(models: Models, updates: Updates, cfg: Config) -> None:
     # start. Until a weight moves, r should be 1. If p_old comes from the sampler, which rounds
     # differently, r is not quite 1. So the paper's recipe recomputes p_old in the trainer.
     if cfg.recompute_old_logprobs and not updates.done:  # a resume may begin mid-step
-        # Score the later minibatches now, before a weight moves. In the first, p_old is simply p.
+        # Score the later minibatches now, before a weight moves. The first minibatch needs no
+        # extra pass: `backward` ignores its "old_logprobs", and takes its own p for p_old.
         for rows in updates.todo[1:]:
             scores = score_rows(models.policy, rows, cfg)  # a forward pass with no gradient
             for row, logprobs in zip(rows, scores, strict=True):

@@ -53,7 +53,7 @@ def backward(loss: Tensor) -> None:
     gradient is the sum over the ranks. FSDP takes their mean, so we multiply by R. For two ranks
     with 30 and 10 tokens, where g1 and g2 are each rank's sum of its tokens' gradients:
 
-        mean of 2 * g1 / 40 and 2 * g2 / 40  =  (g1 + g2) / 40,  just as on one rank
+        (2 * g1 / 40  +  2 * g2 / 40) / 2  =  (g1 + g2) / 40,  just as on one rank
 
     Had each rank divided by its own count, a token of the second would weigh three times as much.
     All ranks must join each all-gather, so a rank with no work left gets a dummy micro-batch,

@@ -158,7 +158,8 @@ class VllmSampler:
                     del self._requests[request_id], self._so_far[request_id]
                     # vLLM knows our stop ids, but not our stop strings, so it might go on.
                     self._engine.abort_request([output.request_id])
-                    finished.append(replace(so_far))  # copying reruns the check for NaN log-probs
+                    # `replace` builds a new `Completion`, whose constructor refuses NaN log-probs.
+                    finished.append(replace(so_far))
                     break
             if output.finished and request_id in self._requests:
                 raise RuntimeError(f"vLLM ended a request with {new.finish_reason!r}.")
