@@ -32,6 +32,8 @@ def pytest_configure():
     # Under nohup, runs would find SIGHUP ignored and leave it so. An idle handler spares them that.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda _number, _frame: None)
+    # A shell starts a background job with SIGINT ignored, but some tests press Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
