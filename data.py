@@ -31,6 +31,7 @@ class Problem:
     domain: str = "math"  # "math", "science" or "code"
     tests: Any = None  # what a code problem has in place of an answer
     # All the columns that it was read from, for your reward function or your environment.
+    # With compare=False, they play no part in whether two problems are equal.
     row: dict[str, Any] | None = field(default=None, compare=False)
     system: str = ""  # its own system message, if it has one; that follows the run's system prompt
 

@@ -44,7 +44,8 @@ def sft(
     track: Track | None = None,  # for --trackers: sends each loss to TensorBoard or W&B
 ) -> None:
     """Fine-tune `policy` on the examples. SFT samples nothing, so here a step is one update."""
-    trained, validation = split_examples(examples, cfg)  # the validation loss shows if SFT helps
+    # A few of your own trajectories are set aside, so that their loss shows whether SFT helps.
+    trained, validation = split_examples(examples, cfg)
     minibatches = _shuffled_minibatches(trained, cfg)
     steps = len(minibatches)
     policy.reset_optimizer(betas=(0.9, 0.95))

@@ -133,7 +133,7 @@ def train_rl(
             # 4. Advantage: how much better was each episode than its group?
             rows = [make_row(episode, cfg) for group in groups for episode in group.episodes]
             if cfg.reward_function or cfg.environment:  # your own code may fail on an episode
-                handle_failures(groups, rows, rewards)
+                handle_failures(groups, rows, rewards)  # edits its mask and reward in place
             if cfg.has_token_advantages:  # ZeroTIR's Reinforce++ or PPO
                 add_token_advantages(models, rows, rewards, cfg)
             else:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -82,6 +83,15 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
     """Load a model in eval mode, since dropout would make the importance ratio differ from 1."""
     # By default, newer transformers would download kernels from the Hub and swap them in.
     return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_kernels=False).eval()
+
+
+@contextmanager
+def naming_damaged_weights(model: str) -> Iterator[None]:
+    """If this block cannot read a file of weights, raise an error that names the model."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise ValueError(f"the weights in {model} are damaged ({error}). Restore them.") from None
 
 
 def packing_limit(config: Any) -> int:

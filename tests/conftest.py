@@ -13,6 +13,7 @@ from helpers import (
     SCRIPT_TOOLS,
     TROUBLED_REWARD,
     Job,
+    data_flags,
     read_jsonl,
     save_tiny_model,
     trajectory,
@@ -105,19 +106,12 @@ def load_row(tmp_path):
 @pytest.fixture(scope="session")
 def trouble_flags(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
-    problems = [{"question": f"{letter}?", "answer": 42} for letter in "QRSTUV"]
-    files = {
-        "problems": problems[:5],
-        "eval-problems": problems[5:],
-        "trajectories": [vars(trajectory())],
-    }
     words = (
         "--sampler transformers --deterministic --dtype float32 --max-response-tokens 6 "
         "--overlong-buffer 0 --steps 5 --problems-per-step 2 --group-size 4 --lr 1e-3 "
         "--save-every 99 --reward-function mine.py:score --out run"
     ).split()
-    for name, rows in files.items():
-        words += [f"--{name}", write_jsonl(folder / f"{name}.jsonl", rows)]
+    words += data_flags(folder, "QRSTUV", [trajectory()])
     return [*words, "--model", tiny_model]
 
 

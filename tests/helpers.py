@@ -229,6 +229,15 @@ def write_jsonl(path, rows):
     return str(path)
 
 
+def data_flags(folder, letters, trajectories):
+    """Write a problem for each letter, five to train on and the rest to score. Return the flags."""
+    problems = [{"question": f"{letter}?", "answer": 42} for letter in letters]
+    flags = ["--problems", write_jsonl(folder / "problems.jsonl", problems[:5])]
+    flags += ["--eval-problems", write_jsonl(folder / "eval-problems.jsonl", problems[5:])]
+    rows = [vars(one) for one in trajectories]
+    return [*flags, "--trajectories", write_jsonl(folder / "trajectories.jsonl", rows)]
+
+
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 

@@ -8,13 +8,13 @@ import pytest
 import torch
 from helpers import (
     Job,
+    data_flags,
     plain_logprobs,
     read_jsonl,
     save_tiny_model,
     train_once,
     trajectory,
     whole_batch,
-    write_jsonl,
 )
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.filesystem import FileSystemReader
@@ -189,16 +189,13 @@ def test_the_memory_plan_counts_the_tensors_that_there_are(tiny_model, dtype):
 def flags(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     (folder / "even.py").write_text("def score(problem, episode): return episode.tokens[-1] % 2")
-    problems = [{"question": f"{letter}?", "answer": 42} for letter in "QRSTUV"]
-    solved = [vars(trajectory(f"{letter}?")) for letter in "QR"]
-    files = {"problems": problems[:5], "eval-problems": problems[5:], "trajectories": solved}
+    solved = [trajectory(f"{letter}?") for letter in "QR"]
     words = (
         "--lora-rank 4 --kl-coef 0.01 --sampler transformers --deterministic --dtype float32 "
         "--max-response-tokens 6 --overlong-buffer 0 --sft-epochs 6 --sft-batch 1 --steps 8 "
         "--problems-per-step 2 --group-size 4 --save-every 2 --out run"
     ).split()
-    for name, rows in files.items():
-        words += [f"--{name}", write_jsonl(folder / f"{name}.jsonl", rows)]
+    words += data_flags(folder, "QRSTUV", solved)
     return [*words, "--model", tiny_model, "--reward-function", f"{folder}/even.py:score"]
 
 

@@ -15,6 +15,7 @@ import torch
 from helpers import (
     Job,
     contents,
+    data_flags,
     loss_scale,
     random_episode,
     read_jsonl,
@@ -36,16 +37,13 @@ fenced = pytest.mark.parametrize("taught", ["fenced"], indirect=True)
 def flags(taught, tmp_path_factory):
     """Five problems at two a step, so steps end both inside an epoch and at its end."""
     folder = tmp_path_factory.mktemp("data")
-    problems = [{"question": f"{letter}?", "answer": 42} for letter in "QRSTUVWX"]
-    solved = [vars(trajectory(f"{q}?", box, box)) for q in "QRS" for box in ("42", "43")]
-    files = {"problems": problems[:5], "eval-problems": problems[5:], "trajectories": solved}
+    solved = [trajectory(f"{q}?", box, box) for q in "QRS" for box in ("42", "43")]
     words = (
         "--sampler transformers --deterministic --dtype float32 --sft-epochs 4 --sft-batch 2 "
         "--sft-lr 1e-3 --steps 6 --problems-per-step 2 --group-size 4 --lr 1e-4 --kl-coef 0.01 "
         "--recompute-old-logprobs --save-every 2 --eval-every 3 --keep-every 5 --out run"
     ).split()
-    for name, rows in files.items():
-        words += [f"--{name}", write_jsonl(folder / f"{name}.jsonl", rows)]
+    words += data_flags(folder, "QRSTUVWX", solved)
     return [*words, "--model", taught[0], "--system-prompt", ""]
 
 

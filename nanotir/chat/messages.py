@@ -83,6 +83,12 @@ def checked_arguments(name: str, arguments: Any) -> dict[str, Any]:
     return {"code": code}
 
 
+def system_messages(prompt: str, own: str = "") -> list[Message]:
+    """Return the system message, or [] for none: the run's `prompt`, then a problem's `own` one."""
+    texts = [text for text in (prompt, own) if text]
+    return [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
+
+
 def check_order(messages: Sequence[Message]) -> None:
     """Refuse a conversation that no rollout could produce, and say which turn is out of place."""
     if any(len(message.get("tool_calls") or ()) > 1 for message in messages):

@@ -20,6 +20,7 @@ from nanotir.chat.messages import (
     checked_arguments,
     kind_of_turn,
     python_tool,
+    system_messages,
     tool_names,
 )
 from nanotir.chat.state import check_stateless
@@ -88,7 +89,7 @@ class Chat:
         self._model = model
         self._hermes = call_format == "hermes"
         self._fenced = call_format == "fenced"
-        self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self._system_prompt = system_prompt
         self._examples = list(examples)
         self._reply_start = reply_start
         # Training phrases each question itself, by its domain. `open_agent` has it done here.
@@ -150,13 +151,9 @@ class Chat:
         `system` is a problem's own system message, which follows the run's system prompt.
         """
         asked = {"role": "user", "content": self.phrase(question)}
-        tokens, _ = self.encode([*self.system_messages(system), *self._examples, asked])
+        opening = system_messages(self._system_prompt, system)
+        tokens, _ = self.encode([*opening, *self._examples, asked])
         return tokens
-
-    def system_messages(self, own: str = "") -> list[Message]:
-        """Return the system message for a problem that has its `own` text, or [] for none."""
-        texts = [message["content"] for message in self._system] + ([own] if own else [])
-        return [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
 
     def stop_strings(self, turn: str, *, may_call: bool) -> tuple[str, ...]:
         """List the strings at which the sampler should pause, given the turn so far."""
@@ -209,7 +206,7 @@ class Chat:
             opening = list(messages[:2])
             rest = messages[2:]
         else:
-            opening = [*self._system, messages[0]]
+            opening = [*system_messages(self._system_prompt), messages[0]]
             rest = messages[1:]
 
         prompt = self._render(self._with_declaration(opening))
@@ -248,7 +245,8 @@ class Chat:
         output. "calls" is how the model writes a call, and "endings" are words that end its reply.
         """
         question = {"role": "user", "content": _CONTENT_MARK}
-        prompt = self._render(self._with_declaration([*self._system, question]))
+        opening = [*system_messages(self._system_prompt), question]
+        prompt = self._render(self._with_declaration(opening))
         calls = "fenced" if self._fenced else None
         if self._hermes:
             calls = "xml" if self._xml else "json"

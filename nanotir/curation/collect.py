@@ -5,6 +5,7 @@ import re
 from collections import Counter
 
 from nanotir.chat import PYTHON, named_call_message
+from nanotir.chat.messages import system_messages
 from nanotir.console import selection_summary, tally
 from nanotir.curation import teacher
 from nanotir.curation.inputs import distinct_problems
@@ -183,7 +184,7 @@ def _messages(problem: Problem, episode: Episode, cfg: Config) -> list[Record]:
     messages: list[Record] = []
     question = problem.question
     if problem.system:  # SFT adds no prompt to a trajectory with a system message, so store it all
-        messages += teacher.system_messages(cfg, problem.system)
+        messages += system_messages(cfg.prompting()["system_prompt"], problem.system)
         question = cfg.phrase(question, problem.domain)
     messages.append({"role": "user", "content": question + episode.observation})
     for call in episode.calls:

@@ -15,7 +15,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NoReturn
 
 from nanotir import migration
@@ -24,7 +23,7 @@ from nanotir.data import Problem, is_worth_training_on
 from nanotir.files import Digest, append_json_line, read_json_lines, write_json_lines
 from nanotir.ranks import RANK, RANKS, gather
 from nanotir.recipes import Config
-from nanotir.rl.grading import Group, report_failures, scores_differ
+from nanotir.rl.grading import Group, counted_accuracy, report_failures, scores_differ
 from nanotir.rl.groups import sample_groups
 from nanotir.rollout import Agent, Sampling
 from nanotir.settings.fields import changed_settings, tagged
@@ -181,8 +180,7 @@ def filter_problems(
 
 def _rated(group: Group) -> list[Record]:
     """Return one row: the group's problem, its accuracy, its difficulty and `scores_differ`."""
-    correct = [verdict.correct for verdict in group.verdicts if not verdict.is_void]
-    accuracy = fmean(correct) if correct else 0.0
+    accuracy = counted_accuracy(group.verdicts) or 0.0
     if accuracy >= 0.75:
         difficulty = "easy"
     elif accuracy <= 0.25:

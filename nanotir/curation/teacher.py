@@ -18,7 +18,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nanotir.chat.messages import PYTHON, checked_arguments, python_tool
+from nanotir.chat.messages import PYTHON, checked_arguments, python_tool, system_messages
 from nanotir.curation.server import FAILED, Fault, Message, Server, Turn, calls_as_sent
 from nanotir.curation.sweep import ProgressFile
 from nanotir.data import Problem
@@ -66,12 +66,6 @@ def with_reasoning(reasoning: str, text: str) -> str:
     return f"<think>\n{reasoning}\n</think>\n\n{text}"
 
 
-def system_messages(cfg: Config, own: str = "") -> list[Message]:
-    """Return a teacher's system message, if any: the run's prompt, then a problem's `own` text."""
-    texts = [text for text in (cfg.prompting()["system_prompt"], own) if text]
-    return [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
-
-
 class Teacher:
     """A model on a server, with the tools and the budgets that it works under.
 
@@ -91,6 +85,7 @@ class Teacher:
         self._toolbox = toolbox
         self._cfg = cfg
         self._tools = [python_tool(cfg.tool_text), *toolbox.schemas] if cfg.tool else []
+        self._system_prompt = cfg.prompting()["system_prompt"]
         self._examples = _as_sent(examples)
         self._tool_names = [tool["function"]["name"] for tool in self._tools]
         for message in examples:
@@ -106,7 +101,7 @@ class Teacher:
                 planned[f"{Digest([identity(problem)])} {number}"] = problem
 
         # The file holds no grades, so the reward function may change without sampling again.
-        inputs = str(Digest(["teacher", system_messages(self._cfg) + self._examples]))
+        inputs = str(Digest(["teacher", system_messages(self._system_prompt) + self._examples]))
         progress = ProgressFile(out, self._cfg, inputs, former_inputs=inputs, holds_grades=False)
         finished = {entry["try"]: _restored(entry["attempt"]) for entry in progress.entries}
         if not finished.keys() <= planned.keys():
@@ -162,7 +157,7 @@ class Teacher:
     async def _play(self, problem: Problem) -> Attempt:
         """Ask for a turn, run its calls, append their outputs, and go round again."""
         cfg = self._cfg
-        opening = system_messages(cfg, problem.system) + self._examples
+        opening = system_messages(self._system_prompt, problem.system) + self._examples
         question = cfg.phrase(problem.question, problem.domain)
         messages: list[Message] = [{"role": "user", "content": question}]
         calls: list[ToolCall] = []

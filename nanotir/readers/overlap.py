@@ -204,7 +204,7 @@ class Twins:
 
 def without_twins(problems: Sequence[Any], held_out: Sequence[Any]) -> list[Any]:
     """Return those of some distinct `Problem`s that are no twin of one that is held out."""
-    if not held_out:
+    if not problems or not held_out:
         return list(problems)
     everything = [*problems, *(held_out[first] for first, *_ in group_repeats(held_out))]
     twins = Twins(everything)

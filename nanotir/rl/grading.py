@@ -14,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from tqdm import tqdm
@@ -72,6 +73,12 @@ class Group:
     @property
     def correct(self) -> list[bool]:
         return [verdict.correct for verdict in self.verdicts]
+
+
+def counted_accuracy(verdicts: list[Verdict]) -> float | None:
+    """Return a group's accuracy without its void episodes, or None if all of them are void."""
+    correct = [verdict.correct for verdict in verdicts if not verdict.is_void]
+    return fmean(correct) if correct else None
 
 
 def scores_differ(verdicts: list[Verdict]) -> bool | None:

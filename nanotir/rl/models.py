@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from nanotir.chat import Chat
 from nanotir.hardware import compute_dtype
+from nanotir.model_checks import naming_damaged_weights
 from nanotir.packing import Row, make_batch, micro_batches
 from nanotir.policy import LoraPolicy, Policy
 from nanotir.policy.scorer import Scorer
@@ -50,12 +50,10 @@ class Models:
 def load_policy(model: str, cfg: Config) -> Policy:
     """Load the model that is to be trained, with a LoRA adapter if `cfg` asks for one."""
     settings = (model, compute_dtype(cfg.dtype), cfg.weight_decay, cfg.gradient_checkpointing)
-    try:
+    with naming_damaged_weights(model):
         if cfg.lora_rank:
             return LoraPolicy(*settings, compile=cfg.compile, lora_rank=cfg.lora_rank)
         return Policy(*settings, compile=cfg.compile)
-    except SafetensorError as error:
-        raise ValueError(f"the weights in {model} are damaged ({error}). Restore them.") from None
 
 
 @torch.no_grad()

@@ -46,6 +46,9 @@ class BaseRun:
         self._argv = argv
         self._asked = cfg  # the settings before any file was read
         self._resumed = migration.run_settings(folder.saved)
+        # A model that has learnt the plain dialogue never saw the chat template that it carries.
+        is_plain = saved_model.episode_settings(cfg.model).get("plain_dialogue")
+        self._of_model = {"plain_dialogue": True} if is_plain else {}
         self.cfg = self._resolve()
 
     @saving()
@@ -57,10 +60,7 @@ class BaseRun:
 
     def _resolve(self, problems: Sequence[Problem] = (), rms: float | None = None) -> Config:
         """Return the settings, given what is known so far of the user's files and weights."""
-        # A model that has learnt the plain dialogue never saw the chat template that it carries.
-        is_plain = saved_model.episode_settings(self._asked.model).get("plain_dialogue")
-        of_model = {"plain_dialogue": True} if is_plain else {}
-        return resolve_again(self._asked, problems, self._resumed, rms, of_model)
+        return resolve_again(self._asked, problems, self._resumed, rms, self._of_model)
 
     def _fit_learning_rates(self, problems: Sequence[Problem] = ()) -> dict[str, float]:
         """Make the learning rates follow the model. If its weights are not here, return the rule.

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM
 
 from nanotir.chat import Chat
 from nanotir.data import Problem
+from nanotir.model_checks import naming_damaged_weights
 from nanotir.packing import Row
 from nanotir.recipes import Config
 from nanotir.run.sft_progress import split_examples
@@ -23,13 +23,10 @@ def weight_rms(cfg: Config) -> float | None:
     A dry run downloads no weights, and gets None if they are not here.
     """
     try:
-        model = AutoModelForCausalLM.from_pretrained(
-            cfg.model, dtype="auto", local_files_only=cfg.dry_run, use_kernels=False
-        )
-    except SafetensorError as error:
-        raise ValueError(
-            f"the weights in {cfg.model} are damaged ({error}). Restore them."
-        ) from None
+        with naming_damaged_weights(cfg.model):
+            model = AutoModelForCausalLM.from_pretrained(
+                cfg.model, dtype="auto", local_files_only=cfg.dry_run, use_kernels=False
+            )
     except OSError:
         if cfg.dry_run:
             return None

@@ -20,7 +20,6 @@ Each token keeps the log-prob of the weights that sampled it, so its ratio stays
 import copy
 import math
 from dataclasses import asdict, dataclass
-from statistics import fmean
 from typing import Any
 
 from tqdm import tqdm
@@ -28,7 +27,7 @@ from tqdm import tqdm
 from nanotir.data import Problem, draw_problems
 from nanotir.ranks import RANK, RANKS, share
 from nanotir.recipes import Config
-from nanotir.rl.grading import Group, Verdict, judge_all, scores_differ
+from nanotir.rl.grading import Group, Verdict, counted_accuracy, judge_all, scores_differ
 from nanotir.rl.groups import sample_groups
 from nanotir.rollout import Agent, Episode, Rollout, Sampling, ToolCall, new_episode
 
@@ -189,8 +188,8 @@ class Pool:
         if differ is not None:
             return not differ
         low, high = self._cfg.group_accuracy
-        correct = [verdict.correct for verdict in entry.verdicts if not verdict.is_void]
-        return not correct or not low <= fmean(correct) <= high
+        accuracy = counted_accuracy(entry.verdicts)
+        return accuracy is None or not low <= accuracy <= high
 
 
 def _as_groups(entries: list[_Entry]) -> list[Group]:
