@@ -198,8 +198,12 @@ def waiting_ranks(folder, launcher, count=1):
 
 
 def has_traceback(log):
-    """accelerate's own thread may fail on stderr's pipe, if the launcher exits before the save."""
-    return log.count("Traceback") > log.count("ValueError: read of closed file")
+    """Say whether anything raised, apart from accelerate's thread that copies stderr.
+
+    A SIGTERM to the group reaches the launcher twice, since make passes it on. The second can close
+    that thread's pipe, and the launcher may exit in mid-traceback. So only the heading is certain.
+    """
+    return log.count("Traceback") > log.count("(copy_stderr):")
 
 
 def slow_down_the_save(folder, seconds):
