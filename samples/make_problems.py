@@ -96,7 +96,7 @@ def square_sum(draw: Draw) -> Numbers:
     return {"a": a}, sum(n * n for n in range(1, a + 1))
 
 
-TAUGHT = {
+EASY = {
     total: [
         "A {place} sold {a} {things} in May, {b} in June and {c} in July. How many is that in all?",
         "{name} has {a} {things}, finds {b} more and is given {c}. How many does {name} have now?",
@@ -132,7 +132,7 @@ TAUGHT = {
         "A square field has an area of {a} square meters. How long is one side?",
     ],
 }
-UNTAUGHT = {
+HARD = {
     remainder: [
         "What is the remainder when {a} is divided by {b}?",
         "{name} packs {a} {things} in full {boxes} of {b}. What is the remainder?",
@@ -169,11 +169,19 @@ SUMS = {  # how a solution in plain text works these out
     product_minus: "{a} * {b} - {c}",
     share: "{a} / {b}",
 }
-FILES = {
-    "teacher.jsonl": (TAUGHT, 252),
-    "train.jsonl": (TAUGHT | UNTAUGHT, 840),
-    "dev.jsonl": (TAUGHT | UNTAUGHT, 210),
-    "test.jsonl": (TAUGHT | UNTAUGHT, 210),
+QUESTIONS = EASY | HARD
+FILES = {  # how many problems of each kind
+    "teacher.jsonl": dict.fromkeys(EASY, 36),
+    "train.jsonl": dict.fromkeys(QUESTIONS, 60),
+    "dev.jsonl": dict.fromkeys(QUESTIONS, 15),
+    "test.jsonl": dict.fromkeys(QUESTIONS, 15),
+    # On divisors and roots the teacher often forgets an import, and then repairs its call. Of the
+    # hard kinds it gets a few, so that the student sometimes solves one, and RL can reward that.
+    "demo_teacher.jsonl": dict.fromkeys(EASY, 12)
+    | {divisor: 26, root: 22}
+    | dict.fromkeys([two_products, in_and_out, average, range_sum, square_sum], 5),
+    # A group that is all right teaches nothing, so RL gets mostly the hard kinds.
+    "demo_train.jsonl": dict.fromkeys(EASY, 20) | dict.fromkeys(HARD, 50),
 }
 
 
@@ -182,10 +190,12 @@ def write_files(folder: Path) -> None:
     rng = random.Random(0)
     seen = set()
     solutions = []
-    for name, (kinds, count) in FILES.items():
+    for name, counts in FILES.items():
+        rounds = range(max(counts.values()))  # the kinds take turns, until each has its count
+        kinds = [kind for turn in rounds for kind in counts if turn < counts[kind]]
         rows: list[dict[str, str]] = []
-        while len(rows) < count:
-            kind = list(kinds)[len(rows) % len(kinds)]  # the kinds take turns
+        while len(rows) < len(kinds):
+            kind = kinds[len(rows)]
             numbers, answer = kind(rng.randint)
             # Checking the numbers also keeps out the same problem in other words.
             key = (kind, *numbers.values())
@@ -194,7 +204,7 @@ def write_files(folder: Path) -> None:
             seen.add(key)
             words = {"name": NAMES, "things": THINGS, "place": PLACES, "boxes": BOXES}
             chosen = {slot: rng.choice(options) for slot, options in words.items()}
-            question = rng.choice(kinds[kind]).format(**numbers, **chosen)
+            question = rng.choice(QUESTIONS[kind]).format(**numbers, **chosen)
             rows.append({"question": question, "answer": str(answer), "kind": kind.__name__})
             if name == "teacher.jsonl" and kind in SUMS:
                 text = f"We get {SUMS[kind].format(**numbers)} = {answer}. So \\boxed{{{answer}}}."
