@@ -1,7 +1,7 @@
 """Write the demo's word problems: python samples/make_problems.py [FOLDER]
 
 The numbers are too large for a small model to work with unaided, so it has to use the tool. The
-teacher's problems, which become the SFT data, leave out several kinds: RL has to find those.
+teacher's problems, which become the SFT data, leave out some kinds: RL has to find those.
 No two problems, in one file or across files, have the same question.
 """
 
@@ -175,13 +175,12 @@ FILES = {  # how many problems of each kind
     "train.jsonl": dict.fromkeys(QUESTIONS, 60),
     "dev.jsonl": dict.fromkeys(QUESTIONS, 15),
     "test.jsonl": dict.fromkeys(QUESTIONS, 15),
-    # On divisors and roots the teacher often forgets an import, and then repairs its call. Of the
-    # hard kinds it gets a few, so that the student sometimes solves one, and RL can reward that.
-    "demo_teacher.jsonl": dict.fromkeys(EASY, 12)
-    | {divisor: 26, root: 22}
-    | dict.fromkeys([two_products, in_and_out, average, range_sum, square_sum], 5),
-    # A group that is all right teaches nothing, so RL gets mostly the hard kinds.
-    "demo_train.jsonl": dict.fromkeys(EASY, 20) | dict.fromkeys(HARD, 50),
+    # On divisors and roots the teacher often forgets an import, and then repairs its call. It also
+    # gets the three hard kinds that the student never solves unaided, so RL has a start on those.
+    "demo_teacher.jsonl": dict.fromkeys([*EASY, average, range_sum, square_sum], 10)
+    | {divisor: 26, root: 26},
+    # RL gets more of the kinds on which a call fails, so that a second try is often rewarded.
+    "demo_train.jsonl": dict.fromkeys(QUESTIONS, 30) | {divisor: 45, root: 45},
 }
 
 
