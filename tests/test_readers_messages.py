@@ -79,6 +79,32 @@ def test_an_output_loses_the_frame_that_it_came_in(read, role, framed):
     assert read(QUESTION, call_message("", "10"), output, says("Ten."))[2] == prints("10")
 
 
+def run_result(stdout, stderr="", status="Finished", return_code=0):
+    result = {"status": status, "execution_time": 0.02, "return_code": return_code}
+    return json.dumps(result | {"stdout": stdout, "stderr": stderr})
+
+
+@pytest.mark.parametrize(
+    "stored, shown",
+    [
+        (run_result("10\n"), "10"),
+        (run_result("9\n", "NameError: x\n", return_code=1), "9\nNameError: x"),
+        (
+            run_result(None, None, "TimeLimitExceeded", None),
+            "TimeoutError: the code ran for too long",
+        ),
+        (run_result(""), ""),
+        ('{"status": "open", "stdout": "10"}', '{"status": "open", "stdout": "10"}'),
+    ],
+)
+def test_a_run_result_in_json_becomes_the_text_that_rl_would_show(read, stored, shown):
+    call, framed = call_message("", "10"), f"<tool_response>\n{stored}\n</tool_response>"
+    assert read(QUESTION, call, prints(stored), says("Ten."))[2] == prints(shown)
+    assert read(QUESTION, call, QUESTION | {"content": framed}, says("Ten."))[2] == prints(shown)
+    inline = f"```python\n10\n```\n```output\n{stored}\n```\nTen."
+    assert read(QUESTION, says(inline))[2] == prints(shown)
+
+
 def test_parquet_gives_each_call_its_own_arguments(tmp_path):
     calls = [named_call_message("", "a", {"x": 1}), named_call_message("", "b", {"y": "z"})]
     table = pyarrow.Table.from_pylist([{"messages": [QUESTION, call]} for call in calls])

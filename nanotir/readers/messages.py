@@ -47,6 +47,7 @@ _KNOWN_FIELDS = {
     *_WEIGHT_FIELDS,
 }
 _REWRITTEN = {"", "answer", "response", *KNOWN_NAMES["messages"], *KNOWN_NAMES["system"]}  # columns
+_RUN_RESULT_FIELDS = {"status", "execution_time", "return_code", "stdout", "stderr"}
 
 
 def trajectory_from_row(row: RawRow) -> dict[str, Any]:
@@ -118,7 +119,25 @@ def _convert_messages(stored_messages: Any) -> list[Message]:
             _add_call(messages, parse_if_json(message.get("content")))
         else:
             messages += _convert_message(message)
+    for message in messages:
+        if message["role"] == "tool":
+            message["content"] = _printed_text(message["content"])
     return messages
+
+
+def _printed_text(output: str) -> str:
+    """Return what the program printed, if a tool's output is a SandboxFusion result in JSON.
+
+    DemyAgent's SFT data stores its outputs so. In RL the model gets plain text, and SFT should show
+    it the same. Any other output stays as it is.
+    """
+    result = parse_if_json(output.strip())
+    if not isinstance(result, dict) or result.keys() != _RUN_RESULT_FIELDS:
+        return output
+    printed = as_text(result["stdout"]) + as_text(result["stderr"])
+    if result["status"] == "TimeLimitExceeded":  # a killed program has written no error
+        printed += "TimeoutError: the code ran for too long"
+    return printed.rstrip()
 
 
 def _add_call(messages: list[Message], call: Any) -> None:
