@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,9 @@ if Path("/sys/kernel/mm/transparent_hugepage").exists():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _DEVICES = Path("/dev")
+_CGROUP = Path("/sys/fs/cgroup")  # in a container, this shows the container's own limits
+# The files that hold a quota of CPU time and then its period, in cgroup versions 2 and 1.
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 def best_device() -> str:
@@ -27,11 +31,22 @@ def best_device() -> str:
 
 
 def check_gpu() -> None:
-    """Refuse to fall back on the CPU beside an NVIDIA GPU, unless the user has hidden that."""
+    """Refuse an NVIDIA GPU that torch cannot use, unless the user has hidden that GPU."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if best_device() == "cuda" or is_hidden or not any(_DEVICES.glob("nvidia[0-9]*")):
+    if best_device() == "cuda":
+        major, minor = torch.cuda.get_device_capability()
+        # "sm_75" stands for kernels that need compute capability 7.5.
+        built_for = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+        oldest = min(map(int, built_for), default=0)
+        if 10 * major + minor >= oldest:
+            return
+        cause = (
+            f"its kernels need compute capability {oldest / 10}, and the GPU has {major}.{minor}. "
+            "Use a newer GPU, or install torch's build for CUDA 12.6"
+        )
+    elif is_hidden or not any(_DEVICES.glob("nvidia[0-9]*")):
         return
-    if torch.version.cuda is None:
+    elif torch.version.cuda is None:
         cause = "it is a build for CPUs. Install one for CUDA"
     else:
         cause = (
@@ -50,7 +65,7 @@ def compute_dtype(name: str) -> torch.dtype:
         return getattr(torch, name)
     if best_device() == "cuda":
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if is_native else torch.float16  # as on a T4 or a V100
+        return torch.bfloat16 if is_native else torch.float16  # as on a T4
     return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
@@ -59,7 +74,21 @@ def cores_per_rank() -> int:
     cores = os.cpu_count() or 1
     if sys.platform == "linux":
         cores = len(os.sched_getaffinity(0))  # those that this process may use
-    return max(1, cores // RANKS_HERE)
+    return max(1, min(cores, _cores_in_quota()) // RANKS_HERE)
+
+
+def _cores_in_quota() -> int:
+    """Return how many whole cores a container's quota of CPU time allows.
+
+    A container sees all of its host's cores. If it ran a call on each, they would share the quota,
+    and right code could time out.
+    """
+    for names in _QUOTA_FILES:
+        with contextlib.suppress(OSError):
+            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
+            if quota.isdigit():  # with no quota, it is "max" or -1
+                return int(quota) // int(period)
+    return sys.maxsize
 
 
 @contextlib.contextmanager

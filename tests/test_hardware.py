@@ -50,3 +50,40 @@ def test_a_gpu_that_torch_cannot_use_stops_the_run(tiny_model, tmp_path, monkeyp
         train(cfg)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert train(cfg) == {}
+
+
+@pytest.mark.parametrize(
+    "capability, is_refused", [((7, 0), True), ((7, 5), False), ((12, 1), False)]
+)
+def test_a_gpu_that_is_older_than_torchs_kernels_is_refused(monkeypatch, capability, is_refused):
+    monkeypatch.setattr(hardware, "best_device", lambda: "cuda")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_100", "sm_75", "sm_90a"])
+    if is_refused:
+        with pytest.raises(ValueError, match="need compute capability 7.5, and the GPU has 7.0"):
+            hardware.check_gpu()
+    else:
+        hardware.check_gpu()
+
+
+@pytest.mark.parametrize(
+    "files, cores",
+    [
+        ({}, 48),
+        ({"cpu.max": "max 100000"}, 48),
+        ({"cpu.max": "765000 100000"}, 3),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu.max": "20000000 100000"}, 48),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 48),
+        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "50000"}, 4),
+    ],
+)
+def test_two_ranks_share_the_quota_of_a_container_on_96_cores(tmp_path, monkeypatch, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
+    monkeypatch.setattr(hardware, "RANKS_HERE", 2)
+    monkeypatch.setattr(os, "cpu_count", lambda: 96)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96), raising=False)
+    assert cores_per_rank() == cores
