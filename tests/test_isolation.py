@@ -1,20 +1,23 @@
 """Each way out of the sandbox, tried on files, sockets and processes that the test has made."""
 
+import contextlib
 import json
 import os
 import resource
+import signal
 import socket
 import subprocess
 import sys
 import time
 import uuid
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
 from helpers import ROOT
 
-from nanotir.isolation import linux, probe
+from nanotir.isolation import client, linux, probe
 from nanotir.sandbox import Sandbox
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="this is Linux's isolation")
@@ -345,3 +348,30 @@ def test_the_libraries_of_ld_library_path_are_there_and_no_other_folder_of_it(
         assert box.run("import os\nos.environ['LD_LIBRARY_PATH']").ok
         assert box.run(f"open('{tmp_path}/lib/file').read()").stdout == "'lib'\n"
         assert not box.run(f"open('{tmp_path}/project/file')").ok
+
+
+def test_namespaces_work_where_proc_has_no_setgroups(tmp_path):
+    # `unshare -Ur` has denied setgroups already, so the kernel does not need the file either.
+    without_namespaces(tmp_path, landlock=0)  # skips where there are no namespaces
+    program = """
+import os, pathlib
+from nanotir.isolation import linux
+linux.Path = lambda path: pathlib.Path(path.replace("/setgroups", "/absent"))
+linux.enter_namespaces()
+print(os.getpid(), os.getgid())
+"""
+    command = ["unshare", "-Ur", sys.executable, "-c", program]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "1 1\n"
+
+
+def test_a_new_workers_socket_stays_open_until_the_server_has_it():
+    server = client.Server(str(ROOT / "sandbox.py"), preload=[])
+    server._start()
+    with contextlib.closing(server), ThreadPoolExecutor() as threads:
+        server._process.send_signal(signal.SIGSTOP)
+        try:
+            new_worker = threads.submit(server._new_worker)
+            assert not wait([new_worker], timeout=0.5).done
+        finally:
+            server._process.send_signal(signal.SIGCONT)
+        assert new_worker.result(timeout=20)

@@ -31,6 +31,7 @@ _ENVIRONMENT = {
     # BLAS reserves memory for each thread, which would use up the memory limit on a large machine.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "VECLIB_MAXIMUM_THREADS": "1",  # macOS's BLAS, whose threads may also not survive a fork
 }
 # For each Python that has run a server: how that confines a call, and what the probe found.
 _greetings: dict[str, bytes] = {}
@@ -139,6 +140,9 @@ class Server:
         worker, their_end = socket.socketpair()
         with their_end, contextlib.suppress(OSError):  # if this fails, `worker` reads as dead
             socket.send_fds(self._socket, [b"w"], [their_end.fileno()])
+            # macOS can lose a socket that is closed in transit, so wait until the server has it.
+            self._socket.settimeout(_WORKER_GRACE_SECONDS)
+            self._socket.recv(1)
         self._workers[worker] = self._process
         return worker
 

@@ -94,7 +94,9 @@ def enter_namespaces() -> None:
     group = os.getgid()
     is_root = user == 0
     libc("unshare", _CLONE_NEWUSER | _CLONE_NEWNS | _CLONE_NEWPID | _CLONE_NEWNET)
-    Path("/proc/self/setgroups").write_text("deny")
+    setgroups = Path("/proc/self/setgroups")
+    if setgroups.exists():  # Linux wants this before gid_map, but older gVisor has no such file
+        setgroups.write_text("deny")
     Path("/proc/self/uid_map").write_text(f"1 {user} 1")  # id inside, id outside, how many ids
     Path("/proc/self/gid_map").write_text(f"1 {group} 1")
     if os.fork():  # only our children are in the new namespace for processes

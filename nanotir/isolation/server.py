@@ -44,17 +44,24 @@ def serve(supervise: _Supervise, descriptor: str, temp_folder: str, *preload: st
     gc.freeze()  # or a collection would touch, and so copy, every page that a child shares with us
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # workers that end need no waiting for
     trainer.send(json.dumps([has_namespaces, landlock]).encode())
-    while True:
-        _, descriptors, _, _ = socket.recv_fds(trainer, bufsize=1, maxfds=1)
-        if not descriptors:  # the trainer has gone
-            break
-        with socket.socket(fileno=descriptors[0]) as connection:
+    while connection := _receive_socket(trainer):
+        with connection:
             if os.fork() == 0:
                 trainer.close()
                 worker = Worker(connection, temp_folder, has_namespaces, landlock)
                 exit_after(worker.work, supervise)
     with contextlib.suppress(ChildProcessError):
         os.wait()  # for all of them, so that none is left when `close` returns
+
+
+def _receive_socket(trainer: socket.socket) -> socket.socket | None:
+    """Wait for the socket of a new worker, and confirm it. Return None if the trainer has gone."""
+    with contextlib.suppress(ConnectionError):
+        _, descriptors, _, _ = socket.recv_fds(trainer, bufsize=1, maxfds=1)
+        if descriptors:
+            trainer.send(b"k")  # only now may the trainer close its copy
+            return socket.socket(fileno=descriptors[0])
+    return None
 
 
 class Worker:
