@@ -71,7 +71,10 @@ def score_packed(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def check_compiler() -> None:
-    """Compile a tiny function, so that a missing compiler shows before the first rollout."""
+    """Compile a tiny function, and raise a ValueError on every rank if that fails on any.
+
+    This needs no model, so a missing compiler shows before any long work, and in the dry run.
+    """
     failure = None
     try:
         torch.compile(lambda numbers: numbers + 1)(torch.zeros(2, device=best_device()))
@@ -81,7 +84,9 @@ def check_compiler() -> None:
         if cause is not None:
             raise ValueError(
                 f"torch.compile does not work here ({cause}). It needs a C++ compiler, and on a "
-                "GPU also Triton and Python's headers. Install them, or pass --no-compile."
+                "GPU also Triton and Python's headers. Install them (on Debian or Ubuntu: apt "
+                "install build-essential python3-dev), or pass --no-compile. On a GPU, vLLM always "
+                "compiles, so there you would also need --sampler transformers."
             )
 
 

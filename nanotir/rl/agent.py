@@ -12,6 +12,7 @@ from nanotir.chat import Chat
 from nanotir.data import Problem
 from nanotir.hardware import best_device, check_gpu, compute_dtype, cores_per_rank
 from nanotir.model_checks import check_model
+from nanotir.policy.scorer import check_compiler
 from nanotir.ranks import RANK
 from nanotir.recipes import Config
 from nanotir.rl.grading import load_reward
@@ -92,6 +93,8 @@ def choose_sampler(cfg: Config) -> str:
     if obstacle:
         print(f"Sampler: transformers ({obstacle})")
         return "transformers"
+    if best_device() == "cuda":
+        check_compiler()  # vLLM builds its kernels with Triton, even under --no-compile
     print("Sampler: vllm")
     if cfg.deterministic:
         print("warning: --deterministic is exact only with --sampler transformers.")
