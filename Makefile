@@ -24,8 +24,9 @@ test-vllm: .venv/installed-dev vllm
 
 vllm: .venv/installed-vllm
 
-gpu-check: .venv/installed
-	$(BIN)/python experiments/gpu_check.py $(ARGS)
+# This installs nothing. It checks the active environment, since that is the one you will train in.
+gpu-check:
+	$(PYTHON) experiments/gpu_check.py $(ARGS)
 
 rehearsal: .venv/installed-dev
 	$(BIN)/python experiments/rehearsal.py $(ARGS)

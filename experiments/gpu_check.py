@@ -1,15 +1,17 @@
-"""Check what only a GPU can show, and print one table.
+"""Check that this machine can run the paper's recipe, and print one table.
 
     make gpu-check [ARGS="--shape 0.6b"]
 
-It takes about ten minutes. The weights are random, in a real model's shape, so nothing is
-downloaded. The shape is the largest that the GPU holds; on a CPU it is a toy, which shows only that
-this script works. Each check runs in a process of its own. The exit status is 1 if any fails.
+The parts are checked one by one, and then together, by two steps of train.py on all the GPUs. The
+weights are random, in a real model's shape, so nothing is downloaded. The shape is the largest that
+the GPU holds; on a CPU it is a toy, which shows only that this script works. Each check runs in a
+process of its own. The exit status is 1 if any fails, and the last line says what was not checked.
 """
 
 import argparse
 import gc
 import json
+import math
 import os
 import random
 import subprocess
@@ -24,12 +26,15 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.integrations import sdpa_attention
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
 
-from nanotir.hardware import best_device, compute_dtype  # noqa: E402
+from nanotir.files import read_json_lines  # noqa: E402
+from nanotir.hardware import best_device, check_gpu, compute_dtype  # noqa: E402
 from nanotir.model_checks import without_weights  # noqa: E402
 from nanotir.packing import Row, make_batch  # noqa: E402
 from nanotir.policy import LoraPolicy, Policy  # noqa: E402
@@ -45,11 +50,25 @@ from nanotir.train import backward  # noqa: E402
 
 ON_GPU = best_device() == "cuda"
 DTYPE = compute_dtype("auto")
+PROCESSES = torch.cuda.device_count() if ON_GPU else 2  # the ranks of a check that has several
 SIZES = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
     "num_key_value_heads head_dim"
 ).split()
 CFG = Config(micro_batch_tokens=8192, recompute_old_logprobs=True, gradient_checkpointing=True)
+# The recipe, with less data and shorter episodes. A random model is never right, so the penalty on
+# length covers most of the budget. That makes the rewards differ, and gives the update a gradient.
+RECIPE_FLAGS = (
+    "--recipe demyagent-4b --sampler vllm --sft-max-steps 2 --sft-batch 8 --problems-per-step 8 "
+    "--group-size 4 --max-response-tokens 128 --overlong-buffer 120 --eval-limit 8 --eval-k 2"
+)
+CHAT_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\nTo use {{ tools[0].function.name }}, write a <tool_call>."
+    "<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 Line = tuple[str, str, bool | None]  # a check, what it found, and whether that passes
 Backward = Callable[[list[Row]], object]
@@ -101,20 +120,45 @@ SHAPES = {  # Qwen3's, for GPUs of 80 and 16 GB, and one for a CPU
 # Models and data.
 
 
-def save_random_model(folder: Path, shape: Shape, layers: int | None = None, seed: int = 0) -> None:
-    sizes = dict(zip(SIZES, shape.sizes, strict=True))
-    sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
+def byte_tokenizer() -> Any:
+    """Make a chat tokenizer that has a token for each byte, and so needs no vocabulary file."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def save_models(folder: Path, shape: Shape) -> None:
+    """Save the models of the checks. All have the shape's widths, and most only two layers."""
+    save_random_model(folder / "whole", shape)
+    save_random_model(folder / "thin", shape, num_hidden_layers=2)
+    save_random_model(folder / "other", shape, seed=1, num_hidden_layers=2)
+    # With so few tokens to choose from, a random model often ends its turn.
+    save_random_model(folder / "chat", shape, num_hidden_layers=2, vocab_size=len(byte_tokenizer()))
+
+
+def save_random_model(folder: Path, shape: Shape, seed: int = 0, **changes: int) -> None:
+    sizes = dict(zip(SIZES, shape.sizes, strict=True)) | changes
     config = AutoConfig.for_model(
         "qwen3", tie_word_embeddings=True, max_position_embeddings=40960, **sizes
     )
     torch.manual_seed(seed)
     with torch.device(best_device()):
         AutoModelForCausalLM.from_config(config, dtype=DTYPE).save_pretrained(folder)
-    tokenizer = Tokenizer(models.BPE({"a": 0}, []))  # the samplers load one, but decode nothing
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
 
 
 def load_plain(folder: Path, dtype: torch.dtype) -> Any:
+    """Load a model for transformers alone to run. A process should load these in one dtype only."""
+    if dtype != torch.bfloat16:
+        # transformers leaves shared key heads to the flash kernel. In float32, or on a GPU with no
+        # bfloat16, there is none, and torch would keep every attention score: 34 GiB a copy for a
+        # long episode. With the keys repeated for each head, the memory-efficient kernel runs.
+        sdpa_attention.use_gqa_in_sdpa = lambda *_: False  # type: ignore[assignment]
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_kernels=False)
     model.gradient_checkpointing_enable()
     return model.to(best_device()).train()
@@ -169,7 +213,7 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-# The checks. `folder` holds the models "whole", "thin" (two layers) and "other" (thin too).
+# The checks. `folder` holds the models of `save_models`.
 
 
 def take_gradient(model: Any) -> torch.Tensor:
@@ -300,7 +344,10 @@ def sampling_speed(folder: Path, shape: Shape) -> Iterator[Line]:
     plain = rate(partial(generate, load_plain(model, DTYPE).eval()))
     yield line("built-in sampler", TransformersSampler(str(model), DTYPE, best_device()))
     free_memory()
-    if why_not_vllm(str(model)) is None:
+    obstacle = why_not_vllm(str(model))
+    if obstacle:
+        yield "vLLM's speed", obstacle, False
+    else:
         yield line("vLLM", start_vllm(model, shape, share=0.5))
 
 
@@ -347,8 +394,9 @@ def memory_plan(folder: Path, shape: Shape) -> Iterator[Line]:
         yield "memory while training", f"{planned:.1f} GiB planned; a CPU's is not measured", None
         return
     if planned > 0.9 * torch.cuda.mem_get_info()[1] / 2**30:  # one GPU cannot train this shape
-        save_random_model(folder / "whole", shape, layers=model.config.num_hidden_layers // 2)
-        yield from memory_plan(folder, shape)  # this is the last check, so the model may change
+        layers = model.config.num_hidden_layers // 2
+        save_random_model(folder / "whole", shape, num_hidden_layers=layers)
+        yield from memory_plan(folder, shape)  # no later check uses this model, so it may change
         return
     free_memory()
     torch.cuda.reset_peak_memory_stats()
@@ -361,7 +409,36 @@ def memory_plan(folder: Path, shape: Shape) -> Iterator[Line]:
     yield name, f"{peak:.1f} GiB at the peak, {planned:.1f} planned", peak < planned / 0.9
 
 
-CHECKS = [kernels, compilation, lora, vllm, sharding, update_speed, sampling_speed, memory_plan]
+def recipe(folder: Path) -> Iterator[Line]:
+    """Launch train.py as for the paper's run: for SFT and one RL step, and again for a second.
+
+    The recipe turns on compilation, and a launch on several ranks turns on FSDP.
+    """
+    run, samples = folder / "run", ROOT / "samples"
+    command: list[object] = [sys.executable, "-m", "accelerate.commands.launch"]
+    if PROCESSES > 1:
+        command += ["--config_file", ROOT / "accelerate_8gpu.yaml"]
+    command += ["--num_processes", PROCESSES, ROOT / "train.py", *RECIPE_FLAGS.split()]
+    command += ["--model", folder / "chat", "--trajectories", samples / "trajectories.jsonl"]
+    command += ["--problems", samples / "train.jsonl", "--eval-problems", samples / "test.jsonl"]
+    name = f"the recipe on {PROCESSES} x {best_device()}"
+
+    run_quietly([*command, "--out", run, "--steps", 1])
+    saves = [save.name for save in run.glob("checkpoint/*")]
+    yield f"{name}: SFT, an RL step and a save", f"checkpoints {saves}", saves == ["1"]
+    output = run_quietly([*command, "--out", run, "--steps", 2])
+    steps = read_json_lines(run / "metrics.jsonl")
+    has_resumed = "Resuming RL after step 1" in output and len(steps) == 2
+    yield f"{name}: a resume", f"the log has {len(steps)} steps", has_resumed
+    norms = [step["grad_norm"] for step in steps]
+    has_gradient = all(norm is not None and 0 < norm < math.inf for norm in norms)
+    yield f"{name}: the gradient", f"norms {norms}", has_gradient
+    gap = max(step["logprob_gap"] for step in steps)
+    yield f"{name}: vLLM against the trainer", f"log-prob gap {gap:.4f}", gap < 0.05
+
+
+PARTS = [kernels, compilation, lora, vllm, sharding, update_speed, sampling_speed, memory_plan]
+NAMES = [check.__name__ for check in (*PARTS, recipe)]
 
 
 # Running them.
@@ -377,26 +454,50 @@ def run_here(name: str, folder: Path, shape: Shape) -> None:
         gather(None)
 
 
-def run_apart(name: str, folder: Path, shape_name: str) -> list[Line]:
-    """Run one check in a new process, so that a crash or a full GPU spoils no other."""
-    ranks = torch.cuda.device_count() if ON_GPU else 2
-    if name == "sharding" and ranks == 1:
-        return [("sharding over NCCL", "not run: there is one GPU", None)]
-    if name == "vllm" and why_not_vllm(str(folder / "thin")):
-        return [("vLLM", "not run: it is not installed", None)]
+def run_quietly(command: list[object]) -> str:
+    """Run a command and return its output. If it fails, show the end of that output, and raise."""
+    words = [str(word) for word in command]
+    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        print(done.stdout[-10_000:], file=sys.stderr)  # the launcher's report follows the cause
+        raise ChildProcessError(f"it ended with status {done.returncode}; see above")
+    return done.stdout
 
-    command = [sys.executable]
+
+def run_part(name: str, folder: Path, shape_name: str) -> Iterator[Line]:
+    """Run one of the `PARTS` in a new process, so that a crash or a full GPU spoils no other."""
+    command: list[object] = [sys.executable]
     if name == "sharding":
         command += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-        command += ["--nproc-per-node", str(ranks)]
-    command += [__file__, "--shape", shape_name, "--inside", str(folder), "--only", name]
-    done = subprocess.run(command, capture_output=True, text=True)
-    (folder / f"{name}.jsonl").touch()
-    lines = [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
-    if done.returncode:
-        print(done.stderr[-3000:], file=sys.stderr)
-        lines.append((name, f"it ended with status {done.returncode}; see above", False))
-    return lines
+        command += ["--nproc-per-node", PROCESSES]
+    try:
+        run_quietly([*command, __file__, "--shape", shape_name, "--inside", folder, "--only", name])
+    finally:  # the lines from before a crash count too
+        yield from read_json_lines(folder / f"{name}.jsonl")
+
+
+def run_check(name: str, folder: Path, shape_name: str) -> Iterator[Line]:
+    """Yield the lines of one check. A crash, or a vLLM that it needs and lacks, fails the check."""
+    obstacle = why_not_vllm(str(folder / "thin"))
+    if obstacle and name in ("vllm", "recipe"):
+        yield name, obstacle, False
+    elif name != "sharding" or PROCESSES > 1:
+        try:
+            yield from recipe(folder) if name == "recipe" else run_part(name, folder, shape_name)
+        except ChildProcessError as error:
+            yield name, str(error), False
+
+
+def last_line(failed: list[str], chosen: list[str]) -> str:
+    """Give the verdict, and say what it does not cover."""
+    unchecked = [name for name in NAMES if name not in chosen]
+    if not ON_GPU:
+        unchecked.insert(0, "anything on a GPU (this ran on the CPU)")
+    elif PROCESSES == 1:
+        unchecked.insert(0, "FSDP and NCCL (there is one GPU)")
+    unchecked += ["the real model and data", "a model's tool calls", "the recipe at full size"]
+    verdict = f"FAILED: {', '.join(failed)}." if failed else "No check failed."
+    return f"{verdict} Not checked: {'; '.join(unchecked)}."
 
 
 def largest_shape() -> str:
@@ -406,12 +507,11 @@ def largest_shape() -> str:
 
 
 def main() -> None:
-    names = [check.__name__ for check in CHECKS]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--shape", choices=SHAPES, default=largest_shape())
-    parser.add_argument("--only", choices=names, nargs="+", default=names)
+    parser.add_argument("--only", choices=NAMES, nargs="+", default=NAMES)
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     shape = SHAPES[args.shape]
@@ -420,24 +520,27 @@ def main() -> None:
         run_here(args.only[0], args.inside, shape)
         return
 
+    try:
+        check_gpu()  # or a GPU that torch cannot use would pass, as a CPU
+    except ValueError as error:
+        sys.exit(f"error: {error}")
     os.environ["HF_HUB_OFFLINE"] = "1"
     device = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if ON_GPU else "CPU"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{device}, {versions}, {DTYPE}, shape {args.shape}\n")
+    print(f"{device}, {versions} in {sys.prefix}, {DTYPE}, shape {args.shape}\n")
     print("| Check | Found | Passes |\n|---|---|---|", flush=True)
-    has_failed = False
+    failed = []
     with tempfile.TemporaryDirectory() as place:
-        folder = Path(place)
-        save_random_model(folder / "whole", shape)
-        save_random_model(folder / "thin", shape, layers=2)
-        save_random_model(folder / "other", shape, layers=2, seed=1)
+        save_models(Path(place), shape)
         free_memory()
-        for name in filter(args.only.__contains__, names):
-            for check, found, passes in run_apart(name, folder, args.shape):
+        for name in filter(args.only.__contains__, NAMES):
+            for check, found, passes in run_check(name, Path(place), args.shape):
                 verdict = {True: "yes", False: "**NO**", None: ""}[passes]
                 print(f"| {check} | {found} | {verdict} |", flush=True)
-                has_failed |= passes is False
-    sys.exit(has_failed)
+                if passes is False and name not in failed:
+                    failed.append(name)
+    print(f"\n{last_line(failed, args.only)}")
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

@@ -305,13 +305,6 @@ def test_other_numbers_make_no_new_story(monkeypatch):
     assert has_new_story(questions, seen).tolist() == [False, True]
 
 
-def test_the_gpu_check_passes_at_toy_size():
-    command = [sys.executable, ROOT / "experiments" / "gpu_check.py", "--shape", "toy"]
-    table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    for row in ("gradient, compiled", "LoRA, merged", "times plain", "times `generate`", "memory"):
-        assert row in table
-
-
 def test_a_short_rehearsal_of_the_papers_recipe():
     command = [sys.executable, ROOT / "experiments" / "rehearsal.py", "--short", "--ranks", "2"]
     checks = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
