@@ -3,8 +3,9 @@
 Each line of stdin is a question in JSON: ["describe", answer], or ["compare", given, gold,
 tolerance]. Each line of stdout is a reply in JSON, or a string that says why there is none.
 
-LaTeX is read by math-verify's parser, and sympy does the algebra. math-verify's own verdict is not
-used: to it H is h, all tiny numbers are equal, and so are all equations with no real solution.
+LaTeX is read by latex2sympy2_extended, which is math-verify's parser, and sympy does the algebra.
+math-verify itself is not used: to it H is h, all tiny numbers are equal, and so are all equations
+with no real solution.
 
 _helper.py runs this file by its path, so it cannot import its neighbours in the usual way.
 """

@@ -114,7 +114,9 @@ def _start_helper() -> _Helper:
     greeting = helper.stdout.readline()
     if not greeting:
         _end_helper(helper)
-        raise RuntimeError("the grader's helper did not start. Try: pip install math-verify")
+        raise RuntimeError(
+            "the grader's helper did not start. Try: pip install latex2sympy2-extended"
+        )
     return helper
 
 
