@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from datetime import timedelta
@@ -76,6 +77,9 @@ def _process_group(timeout: float) -> Iterator[None]:
         _fail(error, store)
     if dist.is_initialized():  # vLLM takes the group down with it
         dist.destroy_process_group()
+    # FSDP's mesh keeps gloo's threads alive, and they need the GIL to free the last collective's
+    # tensors. If Python is exiting by then, the process aborts. torch offers no way to wait for it.
+    time.sleep(0.2)
 
 
 def _fail(error: BaseException, store: Any) -> NoReturn:
