@@ -158,7 +158,7 @@ def load_plain(folder: Path, dtype: torch.dtype) -> Any:
         # transformers leaves shared key heads to the flash kernel. In float32, or on a GPU with no
         # bfloat16, there is none, and torch would keep every attention score: 34 GiB a copy for a
         # long episode. With the keys repeated for each head, the memory-efficient kernel runs.
-        sdpa_attention.use_gqa_in_sdpa = lambda *_: False  # type: ignore[assignment]
+        sdpa_attention.use_gqa_in_sdpa = lambda *_: False
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_kernels=False)
     model.gradient_checkpointing_enable()
     return model.to(best_device()).train()
