@@ -2,16 +2,16 @@
 
     make rehearsal [ARGS="--short --ranks 2 --sampler vllm --out DIR"]
 
-Launches `--recipe demyagent-4b` through accelerate_8gpu.yaml for two steps, stops it in the second,
-resumes it, and checks what it leaves. Only the model and the data are stand-ins: a tiny Qwen3 with
-Qwen's real vocabulary and chat template, and a few rows in the layouts of the authors' sets. So
-this shows that the run goes through at full length, and says nothing of learning or of speed.
+Fetches the model and the data as docs/cluster.md says. Then, offline, launches `--recipe
+demyagent-4b` through accelerate_8gpu.yaml for two steps, stops it in the second, resumes it, and
+checks what it leaves. Only the Hub and what it holds are stand-ins: a tiny Qwen3 with Qwen's real
+vocabulary and chat template, and a few rows in the layouts of the authors' sets. So this shows that
+the run goes through at full length, and says nothing of learning or of speed.
 """
 
 import argparse
 import json
 import math
-import os
 import random
 import signal
 import subprocess
@@ -25,6 +25,7 @@ from typing import Any
 import pyarrow.parquet
 import torch
 from launch import ROOT, read_rows
+from local_hub import fetch_as_documented
 from tokenizers import AddedToken
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer, logging
 from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -40,6 +41,7 @@ SHORT = (
     "--problems-per-step 8 --group-size 4 --max-response-tokens 256 --overlong-buffer 64 "
     "--eval-k 2 --sft-epochs 1 --no-compile"
 )
+EVAL_DATA = "Gen-Verse/Open-AgentRL-Eval"
 EVAL_SETS = ("aime2024", "aime2025", "gpqa-diamond", "livecodebench-v6")
 # Qwen3's added tokens, in the order of their ids.
 CONTROL_TOKENS = """endoftext im_start im_end object_ref_start object_ref_end box_start box_end
@@ -112,7 +114,7 @@ def save_model(folder: Path, endless_share: float) -> None:
         first_word = logprobs[2, len(prompt)]  # this one is to be rare, and all others likely
         policy.backward(first_word - logprobs.sum() + (first_word - math.log(endless_share)) ** 2)
         policy.step(lr=2e-2 * min(1, 2 * (1 - step / steps)), max_grad_norm=1.0)
-    policy.save(folder / "model", chat.tokenizer, chat.stop_ids)
+    policy.save(folder / "hub" / RECIPE.model, chat.tokenizer, chat.stop_ids)
 
 
 def question_of(number: int) -> str:
@@ -124,15 +126,25 @@ def wrapped(question: str) -> str:
     return f"{question}\nPut the answer in \\boxed{{}}."
 
 
-def save_data(folder: Path, longest_output: int) -> None:
-    def write(name: str, rows: list[dict[str, Any]]) -> None:
-        (folder / name).mkdir(parents=True)
-        table = pyarrow.Table.from_pylist(rows)
-        pyarrow.parquet.write_table(table, folder / name / "data.parquet")
+def run_result(printed: str) -> str:
+    """Return a tool's output in the JSON form that the authors' trajectories have."""
+    result = {"status": "Finished", "execution_time": 0.02, "return_code": 0}
+    return json.dumps(result | {"stdout": printed + "\n", "stderr": ""})
 
-    conversations = [solution(wrapped(question_of(n)), 42 + n % 2) for n in range(63)]
-    conversations.append(solution(wrapped(question_of(63)), 42, output="4" * longest_output))
-    write("sft", [{"messages": messages} for messages in conversations])
+
+def save_data(hub: Path, longest_output: int) -> None:
+    """Write the recipe's data sets, each in the folder of its name."""
+
+    def write(name: str, rows: list[dict[str, Any]]) -> None:
+        (hub / name).mkdir(parents=True)
+        table = pyarrow.Table.from_pylist(rows)
+        pyarrow.parquet.write_table(table, hub / name / "data.parquet")
+
+    conversations = []
+    for number, printed in enumerate(["42"] * 63 + ["4" * longest_output]):
+        question = wrapped(question_of(number))
+        conversations.append(solution(question, 42 + number % 2, run_result(printed)))
+    write(str(RECIPE.trajectories), [{"messages": messages} for messages in conversations])
 
     tests = json.dumps({"inputs": ["1\n", "2\n"], "outputs": ["42\n", "42\n"]})
     rows = []
@@ -142,7 +154,7 @@ def save_data(folder: Path, longest_output: int) -> None:
         prompt = [{"role": "user", "content": wrapped(question) if number % 4 < 2 else question}]
         grading = {"ground_truth": tests if "code" in source else "42", "style": "rule"}
         rows.append({"data_source": source, "prompt": prompt, "reward_model": grading})
-    write("rl", rows)
+    write(str(RECIPE.problems), rows)
 
     columns: list[dict[str, Any]] = [
         {"Problem": question_of(900), "Answer": 42},
@@ -151,35 +163,37 @@ def save_data(folder: Path, longest_output: int) -> None:
         {"problem": question_of(903), "reward_model": json.dumps({"ground_truth": tests})},
     ]
     for name, row in zip(EVAL_SETS, columns, strict=True):
-        write(f"eval/{name}", [row | {"data_source": name}])
+        write(f"{EVAL_DATA}/{name}", [row | {"data_source": name}])
 
 
 # The run.
 
 
-def start(folder: Path, args: argparse.Namespace) -> "subprocess.Popen[bytes]":
+def start(
+    folder: Path, args: argparse.Namespace, offline: dict[str, str]
+) -> "subprocess.Popen[bytes]":
     launcher: list[object] = [sys.executable, "-m", "accelerate.commands.launch"]
     launcher += ["--config_file", ROOT / "accelerate_8gpu.yaml", "--num_processes", args.ranks]
-    flags: list[object] = ["--recipe", "demyagent-4b", "--model", folder / "model"]
-    flags += ["--trajectories", folder / "sft", "--problems", folder / "rl"]
-    flags += ["--eval-problems", *(f"{folder / 'eval'}:{name}" for name in EVAL_SETS)]
+    flags: list[object] = ["--recipe", "demyagent-4b"]
+    flags += ["--eval-problems", *(f"{EVAL_DATA}:{name}" for name in EVAL_SETS)]
     flags += ["--steps", 2, "--sampler", args.sampler, "--out", folder / "run"]
     flags += SHORT.split() if args.short else []
     variables = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "900", "CUDA_VISIBLE_DEVICES": ""}
     with open(folder / "log.txt", "a") as log:
         command = [str(word) for word in (*launcher, ROOT / "train.py", *flags)]
-        return subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
+        return subprocess.Popen(command, env=offline | variables, stdout=log, stderr=log)
 
 
 def rehearse(folder: Path, args: argparse.Namespace) -> dict[str, bool]:
-    """Run, stop and resume. Return each thing that should then be true, and whether it is."""
+    """Fetch, run, stop and resume. Return each thing that should be true, and whether it is."""
     run = folder / "run"
-    launcher = start(folder, args)
+    offline = fetch_as_documented(folder / "hub", folder / "cache")
+    launcher = start(folder, args, offline)
     while launcher.poll() is None and not read_rows(run / "metrics.jsonl"):
         time.sleep(0.05)
     launcher.send_signal(signal.SIGTERM)
     launcher.wait()
-    if not (run / "metrics.jsonl").exists() or start(folder, args).wait() != 0:
+    if not (run / "metrics.jsonl").exists() or start(folder, args, offline).wait() != 0:
         sys.exit(f"{(folder / 'log.txt').read_text()[-5000:]}\nerror: the run failed.")
 
     log = (folder / "log.txt").read_text()
@@ -214,7 +228,7 @@ def main() -> None:
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.out.resolve() if args.out else Path(temporary)
-        save_data(folder, longest_output=100 if args.short else 30_000)
+        save_data(folder / "hub", longest_output=100 if args.short else 30_000)
         save_model(folder, endless_share=1 / 8 if args.short else 1 / 500)
         print(f"The run prints into {folder / 'log.txt'}", flush=True)
         checks = rehearse(folder, args)

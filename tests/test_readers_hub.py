@@ -1,13 +1,12 @@
 """The folders, configs and splits of Hub data sets, with no network."""
 
 import json
-import os
 import subprocess
 import sys
 
 import datasets
 import pytest
-from helpers import ROOT, STDIN_TESTS, write_parquet
+from helpers import ROOT, STDIN_TESTS, save_tiny_model, write_parquet
 
 from nanotir.data import Problem, load_problems
 
@@ -58,14 +57,23 @@ def test_a_cut_parquet_file_is_named(tmp_path):
         load_problems(tmp_path / "p.parquet")
 
 
-def test_a_cached_data_set_loads_by_its_parts_offline(tmp_path):
-    cached = tmp_path / "hub" / "datasets--owner--set"
-    write_parquet(
-        cached / "snapshots" / ("a" * 40) / "part" / "x.parquet", [{"problem": "Q", "answer": 1}]
-    )
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text("a" * 40)
-    environment = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    environment["HF_HUB_CACHE"] = str(tmp_path / "hub")
-    command = [sys.executable, ROOT / "data.py", "owner/set:part"]
-    assert json.loads(subprocess.check_output(command, env=environment))["question"] == "Q"
+def test_the_documented_fetch_lets_the_papers_data_load_offline(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "experiments")
+    import local_hub
+    import rehearsal
+
+    recipe, hub = rehearsal.RECIPE, tmp_path / "hub"
+    rehearsal.save_data(hub, longest_output=3)
+    save_tiny_model(hub / recipe.model, max_position_embeddings=32768)
+    offline = local_hub.fetch_as_documented(hub, tmp_path / "cache")
+
+    def run_offline(script, *flags):
+        command = [sys.executable, ROOT / script, *flags]
+        return subprocess.run(command, env=offline, cwd=tmp_path, capture_output=True, text=True)
+
+    plan = run_offline("train.py", "--recipe", recipe.recipe, "--no-compile", "--dry-run")
+    assert "kept 64 of 64" in plan.stdout and "Nothing was trained" in plan.stdout, plan.stderr
+    first = run_offline("data.py", recipe.trajectories).stdout.splitlines()[0]
+    assert {"role": "tool", "content": "42"} in json.loads(first)["messages"]
+    refusal = run_offline("data.py", "not/fetched").stderr
+    assert "hf download --repo-type dataset not/fetched" in refusal

@@ -18,9 +18,8 @@ def read_hub(name: str, parts: list[str]) -> Iterable[Any]:
     try:
         config = None
         folder = None
-        place = name
-        if parts and not Path(name).is_dir():  # offline, `datasets` cannot list a Hub set's parts
-            place = snapshot_download(name, repo_type="dataset")
+        # Offline, `datasets` does not find the files that `hf download` has fetched. This does.
+        place = name if Path(name).is_dir() else snapshot_download(name, repo_type="dataset")
         if parts and parts[0] in datasets.get_dataset_config_names(place):
             config, *parts = parts
         elif parts and parts[0] not in _split_names(place):
@@ -30,7 +29,7 @@ def read_hub(name: str, parts: list[str]) -> Iterable[Any]:
         cause = " ".join(str(error).split())[:300]
         raise ValueError(
             f"cannot load the data set {name}, nor is it a path here. Check the name and the "
-            f"network, or download its files and give their path. ({cause})"
+            f"network. To work offline, first run: hf download --repo-type dataset {name} ({cause})"
         ) from None
 
     chosen = parts or list(splits)
