@@ -237,12 +237,15 @@ class Config:
     eval_top_p: float = setting(1.0, above=0, at_most=1, scaled=True)
     """Nucleus sampling in evaluation; RL always samples from the whole distribution."""
 
-    eval_every: int | None = setting(None, above=0, may_change=True)
+    eval_every: int | None = setting(None, above=0, may_change=True, scaled=True)
     """Also evaluate every this many RL steps, into evals.jsonl."""
     keep_every: int | None = setting(None, above=0, may_change=True)
     """Also keep the model of every this many RL steps, as step-N/."""
     save_every: int | None = setting(8, above=0, may_change=True, scaled=True)
-    """Write the checkpoint every this many SFT updates or RL steps. None: only on a stop."""
+    """Write the checkpoint every this many SFT updates or RL steps."""
+    save_minutes: float | None = setting(None, above=0, may_change=True, scaled=True)
+    """Write the checkpoint often enough that a kill loses at most about this many minutes. If this
+    and --save-every are both None, only a stop writes it."""
     accept_edits: bool = setting(False, may_change=True)
     """Resume although the file of --reward-function, --tools or --environment has been edited,
     or an older run's data is read differently today."""
@@ -292,6 +295,11 @@ class Config:
     def kl_in_loss(self) -> float:
         """The KL's weight in the loss. Reinforce++ and PPO put the KL in the reward instead."""
         return 0.0 if self.has_token_advantages else self.kl_coef
+
+    @property
+    def saves_regularly(self) -> bool:
+        """Whether the run writes checkpoints as it goes, and not only when it is stopped."""
+        return self.save_every is not None or self.save_minutes is not None
 
     def __post_init__(self) -> None:
         check_settings(self)
@@ -362,7 +370,9 @@ _GRPO_TCR = Config(  # DemyAgent's settings, for 8 GPUs of 80 GB
     compile=True,
     eval_k=32,
     eval_top_p=0.6,
-    save_every=10,
+    eval_every=50,  # an evaluation samples as many episodes as two steps do
+    save_every=None,  # an SFT update takes seconds and an RL step many minutes, so go by the clock
+    save_minutes=60.0,
 )
 _ZEROTIR_PROMPT = (
     "A user asks a question, and an assistant solves it. The assistant reasons inside <think> "

@@ -22,7 +22,7 @@ from nanotir.recipes import Config
 from nanotir.rl.grading import Group, Verdict
 from nanotir.rollout import Episode
 
-_GROUPS_SAVED = 8  # of each step, in episodes/
+GROUPS_SAVED = 8  # of each step, in episodes/
 _MALFORMED = "malformed-call"  # counted as a tool; no function can have this name
 _MOST_TOKENS_JOINED = 8  # while waiting for the end of a character, which may never come
 
@@ -180,7 +180,7 @@ def step_records(chat: Chat, groups: list[Group], rows: Sequence[Row]) -> Iterat
     """Yield the episodes of the first few groups in full. `rows` has one for each episode."""
     remaining_rows = iter(rows)
     decode = cache(chat.decode)
-    for number, group in enumerate(groups[:_GROUPS_SAVED]):
+    for number, group in enumerate(groups[:GROUPS_SAVED]):
         for (episode, verdict), terms in zip(group.judged, group.reward_terms, strict=True):
             row = next(remaining_rows)
             record = episode_record(chat, group.problem, episode, verdict)

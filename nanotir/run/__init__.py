@@ -12,5 +12,6 @@ saved_model.py    what a saved model records beside its weights; model_card.md.j
 starts.py         which code each start ran
 trackers.py       TensorBoard and Weights & Biases
 plan.py           the learning rates, and the stages that a run prints before it starts
-dry_run.py        what --dry-run shows, with the plan from memory.py
+disk.py           how much disk a run needs, and the refusal of one that is too small
+dry_run.py        what --dry-run shows, with the plan from memory.py and the hours from cost.py
 """

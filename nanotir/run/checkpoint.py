@@ -18,6 +18,7 @@ import io
 import json
 import os
 import shutil
+import time
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -71,6 +72,16 @@ class Checkpoint:
                     f"model that {stage.upper()} began with, at the same --dtype."
                 )
         self._warn_of_repeats(run_folder / STEP_LOGS[stage])
+        self._saved_at = self._step_began = time.monotonic()
+
+    def save_if_due(self, every: int | None, minutes: float | None) -> None:
+        """Call this after a step. Save `every` so many steps, and before `minutes` are at risk."""
+        now = time.monotonic()
+        end_of_next_step = now + (now - self._step_began)  # if it takes as long as the last one
+        self._step_began = now
+        is_late = minutes is not None and end_of_next_step - self._saved_at > 60 * minutes
+        if is_due(self.step, every) or any(gather(is_late)):  # each rank has a clock of its own
+            self.save()
 
     @saving()
     def save(self) -> None:
@@ -92,6 +103,7 @@ class Checkpoint:
             self._write_tensors(unfinished_path(newest))
         gather(None)
         self._is_saving = False
+        self._saved_at = self._step_began = time.monotonic()
 
     def __enter__(self) -> "Checkpoint":
         return self
@@ -114,7 +126,7 @@ class Checkpoint:
             steps = f"steps {first} to {reached}" if reached > first else f"step {first}"
             print(
                 f"warning: the run ended before it could save {self._stage.upper()} {steps}, and "
-                "now repeats that work. With a lower --save-every, less would be lost."
+                "now repeats that work. A lower --save-every or --save-minutes would lose less."
             )
 
     def _is_sound(self) -> bool:
@@ -160,7 +172,7 @@ class Checkpoint:
                 os.fsync(file.fileno())
 
     def _delete_all_but(self, newest: Path) -> None:
-        for folder in (*_saves(self._folder.parent).values(), *self._folder.glob("*partial")):
+        for folder in replaced_by_next_save(self._folder.parent):
             if folder != newest:
                 shutil.rmtree(folder)
 
@@ -245,6 +257,11 @@ def _saves(run_folder: Path) -> dict[int, Path]:
     """Return the saves by number. Anything else, such as a copy called 3.bak, is the user's."""
     paths = (run_folder / "checkpoint").glob("*")
     return {int(path.name): path for path in paths if path.name.isdecimal()}
+
+
+def replaced_by_next_save(run_folder: Path) -> list[Path]:
+    """Return the saves, and any unfinished one that a kill has left."""
+    return [*_saves(run_folder).values(), *run_folder.glob("checkpoint/*partial")]
 
 
 def _damaged(path: Path, cause: str) -> str:

@@ -11,11 +11,17 @@ from transformers import AutoConfig
 from nanotir.chat import Chat
 from nanotir.data import Problem
 from nanotir.graders import is_readable
+from nanotir.hardware import RANKS_HERE, cores_per_rank
 from nanotir.model_checks import without_weights
 from nanotir.packing import Row
+from nanotir.policy.scorer import check_compiler
 from nanotir.recipes import Config
 from nanotir.rl.agent import choose_sampler, episode_tokens
+from nanotir.run.cost import describe_cost
+from nanotir.run.disk import describe_disk
+from nanotir.run.folder import RunFolder, all_rows
 from nanotir.run.memory import Workload, planned_dtype, print_memory_plans, print_verdict
+from nanotir.run.plan import evaluation_episodes
 from nanotir.sampler.vllm_setup import why_not_vllm
 from nanotir.sandbox import Sandbox
 
@@ -26,9 +32,15 @@ _IMPORT = re.compile(r'(?:^|\\n|": ")\s*(?:import (\w+)|from (\w+)[\w.]* import 
 
 
 def dry_run(
-    cfg: Config, chat: Chat, problems: list[Problem], held_out: list[Problem], examples: list[Row]
+    cfg: Config,
+    chat: Chat,
+    problems: list[Problem],
+    eval_sets: dict[str, list[Problem]],
+    examples: list[Row],
+    folder: RunFolder,
 ) -> None:
-    """Show a prompt, check the gold answers and the imports, and print the memory plan."""
+    """Show a prompt, check the gold answers and the imports, and print what the run needs."""
+    held_out = all_rows(eval_sets)
     # These two also refuse what the real run would refuse.
     longest_episode = episode_tokens(cfg, chat, held_out)
     sampler_here = choose_sampler(cfg)
@@ -59,9 +71,25 @@ def dry_run(
         mean_prompt=round(fmean(map(len, prompts))),
         example_lengths=example_lengths,
     )
+    print(describe_cost(workload, cfg, evaluation_episodes(eval_sets, cfg)))
+    print(describe_disk(cfg, folder))
+    cores = cores_per_rank() * RANKS_HERE
+    print(f"Usable cores: {cores}. The ranks share them, and a core runs one call at a time.")
+    print(_describe_compiler(cfg))
     print_memory_plans(workload, cfg)
     print_verdict(workload, cfg)
     print("\nNothing was trained or written.")
+
+
+def _describe_compiler(cfg: Config) -> str:
+    """Try the compiler. A failure is only shown, since the run may be meant for another machine."""
+    if not cfg.compile:
+        return "Compiler: not needed."
+    try:
+        check_compiler()
+    except ValueError as error:
+        return f"warning: {error}"
+    return "Compiler: it works here."
 
 
 def _sample(items: list[Any]) -> list[Any]:

@@ -138,10 +138,14 @@ class RunFolder:
     def check_rewind(self, step: int) -> None:
         """Refuse to go back to this RL step, if the log shows that a later one had been saved."""
         steps = _read_steps(self.path / "metrics.jsonl")
-        if not steps or not self.saved["save_every"]:
+        every, minutes = self.saved.get("save_every"), self.saved.get("save_minutes")
+        if not steps or not (every or minutes):
             return
-        most_unsaved = min(self.saved["save_every"], self.saved["keep_every"] or math.inf)
-        if steps[-1]["step"] > step + most_unsaved:
+        most_steps = min(every or math.inf, self.saved["keep_every"] or math.inf)
+        # The first of these may have begun before the save, and a kill may have cut off the last.
+        between = [line for line in steps if line["step"] > step][1:-1]
+        seconds = sum(line["rollout_seconds"] + line["update_seconds"] for line in between)
+        if steps[-1]["step"] > step + most_steps or seconds > 60 * (minutes or math.inf):
             raise ValueError(
                 f"{self.path} has reached RL step {steps[-1]['step']}, but the checkpoint of "
                 "that is gone, and going on would overwrite those steps. Put checkpoint/ back, or "

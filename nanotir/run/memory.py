@@ -113,7 +113,7 @@ def _memory_plan(workload: Workload, cfg: Config, ranks: int) -> dict[str, float
     trained = shard
     layers_in_use = _layers_in_use(model, dtype_bytes, ranks)
     if cfg.lora_rank:
-        trained = _FLOAT32 * _adapter_parameters(model, cfg.lora_rank)
+        trained = _FLOAT32 * adapter_parameters(model, cfg.lora_rank)
         always = {
             "frozen weights": dtype_bytes * parameters,
             "adapter, with its optimizer": 3 * trained,
@@ -167,7 +167,7 @@ def _sampler_items(workload: Workload, cfg: Config, ranks: int) -> dict[str, flo
     }
 
 
-def _adapter_parameters(model: Any, rank: int) -> int:
+def adapter_parameters(model: Any, rank: int) -> int:
     """Count LoRA's parameters: rank * (inputs + outputs) for each matrix in the layers."""
     embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
     matrices = [weight for weight in set(model.parameters()) - embeddings if weight.dim() == 2]

@@ -91,8 +91,17 @@ def describe_episodes(eval_sets: dict[str, list[Problem]], cfg: Config) -> str:
     line = "Evaluation is skipped, since there are no --eval-problems."
     if eval_sets:
         line = f"Scores are on {', '.join(eval_sets)}."
+    if eval_sets and cfg.problems and cfg.eval_every:
+        between = cfg.eval_every * cfg.problems_per_step * cfg.group_size
+        extra = evaluation_episodes(eval_sets, cfg) / between
+        line += f"\n--eval-every {cfg.eval_every} adds {extra:.1%} to the episodes that RL samples."
     budgets = ("max_prompt_tokens", "max_response_tokens", "max_calls", "max_tool_output")
     return f"{line}\nAn episode has these budgets:\n    {_as_flags(cfg, {}, *budgets)}"
+
+
+def evaluation_episodes(eval_sets: dict[str, list[Problem]], cfg: Config) -> int:
+    """Return how many episodes one evaluation samples."""
+    return cfg.eval_k * sum(len(problems[: cfg.eval_limit]) for problems in eval_sets.values())
 
 
 def _share(part: int, whole: int) -> str:

@@ -145,8 +145,10 @@ class Progress:
         if empty_steps >= cfg.max_empty_steps and step < cfg.steps:
             _give_up(empty_steps, work["metrics"]["accuracy"])
         is_milestone = is_due(step, cfg.keep_every) or step == cfg.steps
-        if cfg.save_every and (is_due(step, cfg.save_every) or is_milestone):
+        if is_milestone and cfg.saves_regularly:
             self._checkpoint.save()
+        else:
+            self._checkpoint.save_if_due(cfg.save_every, cfg.save_minutes)
         self._begin_step()
 
     def _begin_step(self) -> None:

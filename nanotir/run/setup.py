@@ -25,6 +25,7 @@ from nanotir.rl.models import check_can_stop, load_policy
 from nanotir.run import held_out, saved_model
 from nanotir.run.base import BaseRun, open_folder
 from nanotir.run.checkpoint import read_progress
+from nanotir.run.disk import check_disk
 from nanotir.run.dry_run import dry_run
 from nanotir.run.folder import RunFolder, all_rows
 from nanotir.run.plan import check_room_to_think, describe_episodes, describe_rl, describe_sft
@@ -90,14 +91,15 @@ class Run(BaseRun):
         return cfg
 
     def show_dry_run(self, examples: list[Row]) -> None:
-        """For --dry-run: show a prompt, the cost and the memory plan."""
+        """For --dry-run: show a prompt, and what the run needs in time, disk and memory."""
         with checking_input():
-            dry_run(self.cfg, self.chat, self._problems, all_rows(self.eval_sets), examples)
+            dry_run(self.cfg, self.chat, self._problems, self.eval_sets, examples, self.folder)
 
     @contextmanager
     def started(self) -> Iterator[None]:
         """Begin or resume the run. A signal stops this block safely. After it, show the results."""
         with checking_input():
+            check_disk(self.cfg, self.folder)
             self._load()
         try:
             with self.agent.sandbox, self._resumable():

@@ -14,7 +14,7 @@ from nanotir.policy import Policy
 from nanotir.ranks import RANK, sum_over_ranks
 from nanotir.recipes import Config
 from nanotir.reporting.diagnose import diagnose_sft
-from nanotir.run.checkpoint import STEP_LOGS, Checkpoint, is_due
+from nanotir.run.checkpoint import STEP_LOGS, Checkpoint
 from nanotir.run.trackers import Track
 
 _FEWEST_TO_SPLIT = 20  # different prompts
@@ -90,9 +90,8 @@ class SftProgress:
         self._bar.update()
         if self._track:
             self._track("sft", self.steps_done, {"loss": loss})
-        # After the last step, the caller saves the model instead.
-        if is_due(self.steps_done, self._cfg.save_every) and self.steps_done < self._steps:
-            self._checkpoint.save()
+        if self.steps_done < self._steps:  # after the last step, the caller saves the model instead
+            self._checkpoint.save_if_due(self._cfg.save_every, self._cfg.save_minutes)
 
     def show_result(self) -> None:
         """Say whether SFT has helped, and record the held-out loss if there is one."""

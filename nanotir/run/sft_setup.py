@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from nanotir.chat import Chat
 from nanotir.data import Problem, load_problems
@@ -15,6 +16,7 @@ from nanotir.rl.models import check_can_stop, load_policy
 from nanotir.run import held_out, saved_model
 from nanotir.run.base import BaseRun, open_folder
 from nanotir.run.checkpoint import read_progress
+from nanotir.run.disk import check_disk
 from nanotir.run.folder import RunFolder, all_rows
 from nanotir.run.plan import describe_sft
 
@@ -68,6 +70,7 @@ class SftRun(BaseRun):
     def started(self) -> Iterator[None]:
         """Load the policy, and begin or resume the run. In this block, a signal stops it safely."""
         with checking_input():
+            check_disk(replace(self.cfg, problems=None), self.folder)  # this run has no RL
             self.policy = load_policy(self.cfg.model, self.cfg)
             check_can_stop(self.policy, self.chat)
             self.folder.start(self.cfg)
