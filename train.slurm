@@ -23,8 +23,7 @@ accelerate launch --config_file accelerate_8gpu.yaml --num_processes "$SLURM_GPU
     train.py --out "runs/slurm-$SLURM_JOB_ID" "$@" &
 launcher=$!
 
-is_out_of_time=false
-trap 'is_out_of_time=true; kill $launcher' USR1  # the run then saves and exits
+trap 'stopped_after=$SECONDS; kill $launcher' USR1  # the run then saves and exits
 trap : TERM  # scancel signals the run too, and the job must not end before the run has saved
 
 wait $launcher  # until the run ends, or a signal comes
@@ -32,7 +31,11 @@ wait $launcher  # after a signal, until the run has saved
 status=$?
 
 # A run that has failed by itself is not requeued, since it would only fail again.
-if $is_out_of_time && [ $status -ne 0 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+if [ $status -eq 0 ] || [ -z "$stopped_after" ]; then
+    exit $status
 fi
-exit $status
+if [ "$stopped_after" -lt 60 ]; then
+    echo "error: the signal to stop came at once, so no job would get far. Raise --time." >&2
+    exit 1
+fi
+scontrol requeue "$SLURM_JOB_ID"

@@ -9,6 +9,7 @@ import shutil
 import signal
 import time
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -226,6 +227,30 @@ def test_a_run_that_is_killed_before_any_save_says_so(
     trouble.unlink()
     run("train.py", *trouble_flags)
     assert "RL steps 1 to 2, and now repeats" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "step_minutes, saved_steps", [(7, [8, 16]), (22, [2, 4, 6]), (35, [1, 2, 3]), (90, [1])]
+)
+def test_saves_by_the_clock_put_at_most_an_hour_at_risk(
+    policy, tmp_path, monkeypatch, step_minutes, saved_steps
+):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("nanotir.run.checkpoint.time", clock)
+    checkpoint, seen = Checkpoint(tmp_path, "rl", policy), set()
+    for checkpoint.step in range(1, saved_steps[-1] + 1):
+        clock.now += 60 * step_minutes
+        checkpoint.save_if_due(every=None, minutes=60)
+        seen.add(read_progress(tmp_path).get("step"))
+    assert sorted(seen - {None}) == saved_steps
+
+
+@pytest.mark.parametrize("minutes, saves", [(60, 1), (1e-9, 2 + 5)])
+def test_both_stages_go_by_the_clock(run, trouble_flags, trouble, tmp_path, minutes, saves):
+    """With no limit reached, the only save is at the end of RL, so that the run can be extended."""
+    flags = ["--sft-epochs", 3, "--save-every", "None", "--save-minutes", minutes]
+    run("train.py", *trouble_flags, *flags)
+    assert [save.name for save in (tmp_path / "run" / "checkpoint").iterdir()] == [str(saves)]
 
 
 def test_notes_come_back_exactly(tiny_model, tmp_path):

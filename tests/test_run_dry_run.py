@@ -12,7 +12,8 @@ from transformers import AutoConfig
 
 from nanotir.model_checks import without_weights
 from nanotir.policy import LoraPolicy, Policy
-from nanotir.recipes import RECIPES, Config
+from nanotir.recipes import RECIPES, Config, get_recipe
+from nanotir.run.cost import describe_cost
 from nanotir.run.memory import Workload, _activations, _memory_plan, planned_dtype, print_verdict
 from nanotir.settings.flags import parse_config
 
@@ -53,6 +54,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(run, tmp_path, capsys):
     assert "<|im_start|>user\nOne?" in printed
     assert "RL answers that the grader can read: 1 of 2\n    unreadable: '{2'" in printed
     assert all(part in printed for part in ("weights", "optimizer", "activations", "KV cache"))
+    assert re.search("under 1 GPU-hour.*\n.*GB free.\nUsable cores: .*\nCompiler: not", printed)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "p.jsonl"]
 
 
@@ -70,6 +72,33 @@ def test_it_counts_the_episodes_and_names_imports_that_would_fail(
         assert "RL trains on 24 episodes, of at most 1,536 tokens" in printed
         missing = re.findall(r"2 trajectories import (\w+), which is not installed", printed)
         assert sorted(missing) == ["no_such_solver", "nor_this"]
+
+
+def test_it_shows_a_missing_compiler_and_goes_on(run, tiny_model, tmp_path, capsys):
+    torch.compiler.reset()
+    no_compiler = {"cpp.cxx": (None, str(tmp_path / "none")), "force_disable_caches": True}
+    with torch._inductor.config.patch(no_compiler):
+        run("train.py", "--recipe", "smoke", "--model", tiny_model, "--compile", "--dry-run")
+    assert re.search(r"(?s)warning: .*C\+\+ compiler.*Nothing was trained", capsys.readouterr().out)
+
+
+def gpu_hours(**settings):
+    """Prompts have 300 tokens, and SFT has 3,000 trajectories of 6,000 tokens."""
+    cfg = get_recipe("demyagent-4b", **settings)
+    load = Workload(empty_model(cfg.model), torch.bfloat16, "vllm", 2560, 300, [6000] * 3000)
+    found = re.search(r"not measured: (\S+) to (\S+) GPU-hours", describe_cost(load, cfg, 60 * 32))
+    return [float(number.replace(",", "")) for number in found.groups()]
+
+
+def test_the_gpu_hours_of_the_papers_recipe():
+    # With episodes of 3,072 tokens, a step's 8 GPUs read the weights 20,480 times each, and 1,024
+    # episodes read their caches: (8 * 20480 * 8.04e9 + 1024 * 3072 * 3372 * 147456) / 1.428e12 =
+    # 2,018 s. The update is 4.75 * 1024 * 3372 * (8.04e9 + 0.99e9) / 1.092e14 = 1,357 s. So 450
+    # steps take 422 hours. SFT adds 9 hours, and 12 evaluations add 10.
+    assert gpu_hours() == [440, 1300]
+    assert gpu_hours(problems=None)[0] == 11  # SFT, and two evaluations
+    low, high = gpu_hours(group_accuracy=(0.1, 0.9))
+    assert low == 440 and high > 2 * 1300
 
 
 def test_the_plan_for_qwen3_4b():

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import TROUBLED_REWARD, assert_same_model, contents
+from helpers import TROUBLED_REWARD, assert_same_model, contents, write_jsonl
 
 from nanotir.policy import Policy
 from nanotir.recipes import Config
@@ -58,6 +58,17 @@ def test_a_run_that_lacks_what_it_needs_is_refused(
     with pytest.raises(SystemExit, match=message):
         run("train.py", *trouble_flags, *more_flags.split())
     assert contents(folder) == before
+
+
+def test_a_lost_checkpoint_is_noticed_in_a_run_that_saves_by_the_clock(tmp_path):
+    with RunFolder(str(tmp_path), "test", script="train") as folder:
+        folder.start(Config(save_every=None, save_minutes=60))
+    times = {"rollout_seconds": 900, "update_seconds": 400}
+    write_jsonl(tmp_path / "metrics.jsonl", [{"step": n + 1} | times for n in range(9)])
+    with RunFolder(str(tmp_path), "test", script="train") as folder:
+        folder.check_rewind(6)
+        with pytest.raises(ValueError, match="has reached RL step 9"):
+            folder.check_rewind(4)
 
 
 def test_a_damaged_file_gets_one_line_that_names_it(run, trouble_flags, stop_run):

@@ -9,9 +9,9 @@ from helpers import save_tiny_model, trajectory, write_jsonl
 from trl.chat_template_utils import qwen3_chat_template
 
 from nanotir.policy import Policy
-from nanotir.recipes import get_recipe
+from nanotir.recipes import RECIPES, get_recipe
 from nanotir.rl.agent import load_chat
-from nanotir.run.plan import weight_rms
+from nanotir.run.plan import describe_episodes, weight_rms
 from nanotir.run.saved_model import check_budget, config_for_model, save_model
 
 SHORT = "--max-response-tokens 4 --overlong-buffer 0 --steps 1 --out out".split()
@@ -41,6 +41,15 @@ def trajectories(tmp_path):
 def test_the_rms_is_that_of_the_layers_matrices(tmp_path, kind):
     model = save_tiny_model(tmp_path, kind, initializer_range=0.03)  # while its norms are all 1
     assert weight_rms(get_recipe(model=model)) == pytest.approx(0.03, rel=0.15)
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if RECIPES[name].compile])
+def test_a_papers_recipe_is_watched_for_a_few_percent(name):
+    cfg, small = get_recipe(name), get_recipe(name, "gpu")
+    line = describe_episodes({"aime2024": [None] * 30, "aime2025": [None] * 30}, cfg)
+    assert f"--eval-every 50 adds {'1.9%' if 'zero' in name else '3.8%'}" in line
+    assert (cfg.save_every, cfg.save_minutes) == (None, 60)
+    assert (small.eval_every, small.save_every, small.save_minutes) == (None, 8, None)
 
 
 def test_rl_alone_gets_the_models_rate_and_keeps_it(run, problems, tmp_path, capsys):

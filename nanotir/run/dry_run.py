@@ -75,15 +75,15 @@ def dry_run(
     print(describe_disk(cfg, folder))
     cores = cores_per_rank() * RANKS_HERE
     print(f"Usable cores: {cores}. The ranks share them, and a core runs one call at a time.")
-    print(_describe_compiler(cfg))
+    print(_describe_compiler(cfg, sampler_here))
     print_memory_plans(workload, cfg)
     print_verdict(workload, cfg)
     print("\nNothing was trained or written.")
 
 
-def _describe_compiler(cfg: Config) -> str:
+def _describe_compiler(cfg: Config, sampler: str) -> str:
     """Try the compiler. A failure is only shown, since the run may be meant for another machine."""
-    if not cfg.compile:
+    if not cfg.compile and sampler != "vllm":  # on a GPU, vLLM always compiles
         return "Compiler: not needed."
     try:
         check_compiler()
