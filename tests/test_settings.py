@@ -86,6 +86,9 @@ PINNED = {
     for line, changes in RELEASED["recipes"].items()
     if line.endswith("gpu") or "demo" not in line
 }
+for pinned in PINNED.values():
+    if pinned["compile"]:  # a paper's recipe at its full size
+        pinned |= {"eval_every": 50, "save_every": None, "save_minutes": 60}
 
 
 @pytest.mark.parametrize("line", PINNED)
