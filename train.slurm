@@ -24,7 +24,8 @@ accelerate launch --config_file accelerate_8gpu.yaml --num_processes "$SLURM_GPU
 launcher=$!
 
 trap 'stopped_after=$SECONDS; kill $launcher' USR1  # the run then saves and exits
-trap : TERM  # scancel signals the run too, and the job must not end before the run has saved
+# scancel signals the run too. The job should wait for the save, and must not be requeued.
+trap 'stopped_after=' TERM
 
 wait $launcher  # until the run ends, or a signal comes
 wait $launcher  # after a signal, until the run has saved

@@ -10,6 +10,7 @@ from helpers import ROOT
 STOPPED = "trap 'sleep 0.3; echo saved; exit 1' TERM; sleep 0.3; kill -{} $PPID; sleep 0.5"
 SAVES = STOPPED.format("USR1")
 CANCELLED = STOPPED.format("TERM $$")
+CANCELLED_IN_THE_SAVE = SAVES.replace("echo saved", "kill $PPID; sleep 0.3")
 
 
 @pytest.mark.parametrize(
@@ -20,9 +21,10 @@ CANCELLED = STOPPED.format("TERM $$")
         (SAVES, 600, "saved\nrequeue 7\n", 0),
         (SAVES.replace("exit 1", "exit 0"), 600, "saved\n", 0),
         (CANCELLED, 600, "saved\n", 1),
+        (CANCELLED_IN_THE_SAVE, 600, "", 143),
         (SAVES, 0, "saved\nerror: the signal", 1),
     ],
-    ids=["finished", "failed", "out of time", "just in time", "cancelled", "too short a limit"],
+    ids=["finished", "failed", "out of time", "just in time", "cancelled", "late cancel", "short"],
 )
 def test_only_a_run_that_ran_out_of_time_is_requeued(tmp_path, launcher, seconds, printed, status):
     for name, body in {"accelerate": launcher, "scontrol": 'echo "$@"'}.items():
