@@ -54,6 +54,13 @@ def test_a_small_disk_is_refused_before_anything_is_written(
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("free, warns", [(100_000, True), (10**12, False)])
+def test_a_dry_run_warns_of_a_small_disk(run, tiny_model, set_free, capsys, free, warns):
+    set_free(free)
+    run("train.py", "--recipe", "smoke", "--model", tiny_model, "--dry-run")
+    assert ("a real run would be refused" in capsys.readouterr().out) == warns
+
+
 def test_a_resume_needs_room_only_for_what_is_left(
     run, trouble_flags, stop_run, untroubled, set_free
 ):

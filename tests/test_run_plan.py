@@ -46,8 +46,10 @@ def test_the_rms_is_that_of_the_layers_matrices(tmp_path, kind):
 @pytest.mark.parametrize("name", [name for name in RECIPES if RECIPES[name].compile])
 def test_a_papers_recipe_is_watched_for_a_few_percent(name):
     cfg, small = get_recipe(name), get_recipe(name, "gpu")
-    line = describe_episodes({"aime2024": [None] * 30, "aime2025": [None] * 30}, cfg)
+    eval_sets = {"aime2024": [None] * 30, "aime2025": [None] * 30}
+    line = describe_episodes(eval_sets, cfg)
     assert f"--eval-every 50 adds {'1.9%' if 'zero' in name else '3.8%'}" in line
+    assert "--eval-every" not in describe_episodes(eval_sets, get_recipe(name, steps=49))
     assert (cfg.save_every, cfg.save_minutes) == (None, 60)
     assert (small.eval_every, small.save_every, small.save_minutes) == (None, 8, None)
 

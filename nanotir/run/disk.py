@@ -23,14 +23,18 @@ def check_disk(cfg: Config, folder: RunFolder) -> None:
     """Refuse to start or resume a run for which the folder's disk has too little room."""
 
     def check() -> None:
-        if sum(_bytes_needed(cfg, folder).values()) > _bytes_free(folder):
+        if not has_room(cfg, folder):
             raise ValueError(
                 f"the disk is too small. {describe_disk(cfg, folder)} Free some space, or put "
-                "--out on another disk. A run needs less with a higher --keep-every, or with "
-                "--save-every None --save-minutes None, which saves only on a stop."
+                "--out on another disk."
             )
 
     on_rank_zero(check)
+
+
+def has_room(cfg: Config, folder: RunFolder) -> bool:
+    """Say whether the folder's disk has room for all that the run has yet to write."""
+    return sum(_bytes_needed(cfg, folder).values()) <= _bytes_free(folder)
 
 
 def describe_disk(cfg: Config, folder: RunFolder) -> str:

@@ -18,7 +18,7 @@ from nanotir.policy.scorer import check_compiler
 from nanotir.recipes import Config
 from nanotir.rl.agent import choose_sampler, episode_tokens
 from nanotir.run.cost import describe_cost
-from nanotir.run.disk import describe_disk
+from nanotir.run.disk import describe_disk, has_room
 from nanotir.run.folder import RunFolder, all_rows
 from nanotir.run.memory import Workload, planned_dtype, print_memory_plans, print_verdict
 from nanotir.run.plan import evaluation_episodes
@@ -73,6 +73,8 @@ def dry_run(
     )
     print(describe_cost(workload, cfg, evaluation_episodes(eval_sets, cfg)))
     print(describe_disk(cfg, folder))
+    if not has_room(cfg, folder):
+        print("warning: that disk is too small, so a real run would be refused.")
     cores = cores_per_rank() * RANKS_HERE
     print(f"Usable cores: {cores}. The ranks share them, and a core runs one call at a time.")
     print(_describe_compiler(cfg, sampler_here))

@@ -91,9 +91,9 @@ def describe_episodes(eval_sets: dict[str, list[Problem]], cfg: Config) -> str:
     line = "Evaluation is skipped, since there are no --eval-problems."
     if eval_sets:
         line = f"Scores are on {', '.join(eval_sets)}."
-    if eval_sets and cfg.problems and cfg.eval_every:
-        between = cfg.eval_every * cfg.problems_per_step * cfg.group_size
-        extra = evaluation_episodes(eval_sets, cfg) / between
+    if eval_sets and cfg.problems and cfg.eval_every and cfg.eval_every <= cfg.steps:
+        evaluated = cfg.steps // cfg.eval_every * evaluation_episodes(eval_sets, cfg)
+        extra = evaluated / (cfg.steps * cfg.problems_per_step * cfg.group_size)
         line += f"\n--eval-every {cfg.eval_every} adds {extra:.1%} to the episodes that RL samples."
     budgets = ("max_prompt_tokens", "max_response_tokens", "max_calls", "max_tool_output")
     return f"{line}\nAn episode has these budgets:\n    {_as_flags(cfg, {}, *budgets)}"
