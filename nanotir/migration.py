@@ -46,7 +46,11 @@ def run_settings(saved: Settings) -> Settings:
     unset = as_saved(defaults(Config))
     settings = unset | saved
     given = [name for name in _ONLY_FROM_FLAGS if settings[name] != unset[name]]
-    return {"given": given} | settings
+    settings = {"given": given} | settings
+    if "save_every" in settings["given"] and "save_minutes" not in saved:
+        # Without its flag, such a run gets today's default for both, or it might never save.
+        settings["given"] = [*settings["given"], "save_minutes"]
+    return settings
 
 
 def sweep_settings(header: Settings) -> Settings:

@@ -269,6 +269,12 @@ def test_a_setting_that_is_newer_than_the_run_keeps_its_default():
     assert (resumed.compile, resumed.sampler_memory) == (True, 0.6)
 
 
+def test_an_old_run_that_resumes_without_its_save_every_flag_still_saves():
+    old = stored(get_recipe("demyagent-4b", save_every=5), without=["save_minutes"])
+    cfg = resolve_again(get_recipe("demyagent-4b"), resumed=old)
+    assert (cfg.save_every, cfg.save_minutes) == (None, 60)
+
+
 def test_a_run_on_the_samples_resumes_in_a_clone_that_has_moved():
     moved = {"problems": "/old/samples/train.jsonl", "eval_problems": ["/old/samples/dev.jsonl"]}
     cfg = resolve_again(get_recipe(), resumed=stored(get_recipe(), **moved))

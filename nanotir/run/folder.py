@@ -48,7 +48,7 @@ from nanotir.run.starts import record_start
 from nanotir.settings.fields import changed_settings, flag_name
 from nanotir.user.loading import fingerprints
 
-_PACKAGES = ("torch", "transformers", "accelerate", "math-verify")
+_PACKAGES = ("torch", "transformers", "accelerate", "latex2sympy2-extended")
 
 
 class RunFolder:

@@ -74,7 +74,7 @@ def print_verdict(workload: Workload, cfg: Config) -> None:
 def planned_dtype(name: str) -> torch.dtype:
     """Return the dtype that a run on a GPU would compute in."""
     if name == "auto" and best_device() != "cuda":
-        return torch.bfloat16  # float16, on a V100 or T4, takes the same memory
+        return torch.bfloat16  # float16, on a T4, takes the same memory
     return compute_dtype(name)
 
 
