@@ -175,12 +175,13 @@ FILES = {  # how many problems of each kind
     "train.jsonl": dict.fromkeys(QUESTIONS, 60),
     "dev.jsonl": dict.fromkeys(QUESTIONS, 15),
     "test.jsonl": dict.fromkeys(QUESTIONS, 15),
-    # On divisors and roots the teacher often forgets an import, and then repairs its call. It also
-    # gets the three hard kinds that the student never solves unaided, so RL has a start on those.
+    # On divisors and roots the teacher often forgets an import, and then repairs its call.
     "demo_teacher.jsonl": dict.fromkeys([*EASY, average, range_sum, square_sum], 10)
     | {divisor: 26, root: 26},
-    # RL gets more of the kinds on which a call fails, so that a second try is often rewarded.
-    "demo_train.jsonl": dict.fromkeys(QUESTIONS, 30) | {divisor: 45, root: 45},
+    # RL learns from groups that have both right and wrong episodes. The student almost never
+    # solves the sums that need a loop, and it almost always solves a power.
+    "demo_train.jsonl": dict.fromkeys(QUESTIONS, 40)
+    | {divisor: 50, root: 50, average: 20, power: 20, range_sum: 0, square_sum: 0},
 }
 
 
