@@ -46,7 +46,7 @@ _TITLES = {
     },
     "The policy's updates": {
         "entropy": "Entropy of a token, nats",
-        "kl": "KL from RL's start, with --kl-coef",
+        "kl": "KL from RL's start (0 without --kl-coef)",
         "clip_fraction": "Tokens clipped, %",
         "grad_norm": "Gradient norm",
         "logprob_gap": "Log-prob gap, sampler to trainer",
@@ -60,7 +60,7 @@ _TITLES = {
         "max_age": "Age of the oldest group, steps",
         "rollout_seconds": "Seconds of sampling",
         "update_seconds": "Seconds of updates",
-        "rank_imbalance": "Slowest rank's time over the mean",
+        "rank_imbalance": "Slowest process's time over the mean",
     },
     "Accuracy by domain": {"accuracy_": "Accuracy on {}, %"},
     "Your own metrics": {"": "{}"},
