@@ -2,9 +2,10 @@
 
     python experiments/demo_seeds.py [--out runs/seeds] [--seeds 0 1 2] [--control-seeds 0]
 
-Runs the demo with each seed. The control repeats RL from a seed's SFT model with the rewards
-shuffled within each group. Finished runs are reused. Prints two Markdown tables: by seed,
-and by kind of problem.
+Runs the demo with each seed, and scores its models with greedy decoding too. The control repeats RL
+from a seed's SFT model with the rewards shuffled within each group. Finished runs are reused.
+Prints three Markdown tables: by seed, by kind of problem, and what follows a failed call. Draws
+the training curves into OUT/demo.png.
 """
 
 import argparse
@@ -12,9 +13,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from launch import ROOT, print_by_kind, print_table
+from launch import ROOT, draw, print_by_kind, print_table, read_rows
 
 from nanotir.reporting.compare import accuracy_by_problem, difference, percent_with_interval
+
+CURVES = {"accuracy": "accuracy", "tool_success": "calls that ran", "entropy": "entropy"}
+GAINS = [("rl", "sft"), ("greedy rl", "greedy sft"), ("control", "sft")]
 
 
 def run(script: str, out: Path, last_file: str, *flags: object) -> Path:
@@ -27,19 +31,24 @@ def run(script: str, out: Path, last_file: str, *flags: object) -> Path:
     return out / last_file
 
 
+def evaluate(model: Path, out: Path, *flags: object) -> Path:
+    return run("evaluate.py", out, "episodes/eval.jsonl", "--model", model, *flags)
+
+
 def episode_files(folder: Path, seed: int, with_control: bool) -> dict[str, Path]:
     """Return the file of each stage's held-out episodes."""
     demo = folder / f"seed-{seed}"
     control = folder / f"control-{seed}"
-    run("train.py", demo, "episodes/eval-rl.jsonl", "--seed", seed, "--base-eval-limit", "None")
-    files = {stage: demo / f"episodes/eval-{stage}.jsonl" for stage in ("base", "sft", "rl")}
+    run("train.py", demo, "episodes/eval-rl.jsonl", "--seed", seed)
+    files = {stage: demo / f"episodes/eval-{stage}.jsonl" for stage in ("sft", "rl")}
+    for stage, model in (("sft", demo / "sft"), ("rl", demo / "model")):
+        out = folder / f"greedy-{stage}-{seed}"
+        files[f"greedy {stage}"] = evaluate(model, out, "--eval-temperature", 0)
     if with_control:
         flags = ["--trajectories", "None", "--eval-problems", "None", "--shuffle-rewards"]
         flags += ["--size", "demo"]  # the demo's budgets, although the model is named
         model = run("train.py", control, "model", "--seed", seed, "--model", demo / "sft", *flags)
-        files["control"] = run(
-            "evaluate.py", control / "eval", "episodes/eval.jsonl", "--seed", seed, "--model", model
-        )
+        files["control"] = evaluate(model, control / "eval", "--seed", seed)
     return files
 
 
@@ -47,9 +56,19 @@ def column(runs: list[dict[str, Path]]) -> dict[str, str]:
     """Return the scores of the stages that all these runs have, and the gains over SFT."""
     stages = [stage for stage in runs[0] if all(stage in files for files in runs)]
     right = {stage: accuracy_by_problem(files[stage] for files in runs) for stage in stages}
-    for stage in stages[2:]:
-        right[f"{stage} - sft"] = difference(right[stage], right["sft"])
+    for after, before in GAINS:
+        if after in right:
+            right[f"{after} - {before}"] = difference(right[after], right[before])
     return {name: percent_with_interval(scores) for name, scores in right.items()}
+
+
+def recoveries(files: list[Path]) -> list[str]:
+    """Count the episodes, those whose first call failed, those that retried, and those right."""
+    episodes = [episode for file in files for episode in read_rows(file)]
+    failed = [episode for episode in episodes if episode["calls"] and not episode["calls"][0]["ok"]]
+    retried = [episode for episode in failed if len(episode["calls"]) > 1]
+    right = [episode for episode in retried if episode["correct"]]
+    return [str(len(chosen)) for chosen in (episodes, failed, retried, right)]
 
 
 def main() -> None:
@@ -64,6 +83,10 @@ def main() -> None:
     print_table([*(f"seed {seed}" for seed in args.seeds), "mean"], rows)
     sft, rl = (accuracy_by_problem(files[stage] for files in runs) for stage in ("sft", "rl"))
     print_by_kind(ROOT / "samples/test.jsonl", sft, rl)
+    counts = {stage: recoveries([files[stage] for files in runs]) for stage in ("sft", "rl")}
+    print_table(["Episodes", "First call failed", "Called again", "Then right"], counts)
+    demos = [args.out / f"seed-{seed}" for seed in args.seeds]
+    draw({"demo": demos}, CURVES, args.out / "demo.png")
 
 
 if __name__ == "__main__":

@@ -48,12 +48,13 @@ STUDENT = "ibm-granite/granite-4.0-350m"
 SMALL_STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the comparisons, which take many runs
 
 # All other settings are the demo's.
-EPISODE = ["--tool-timeout", 2, "--sampler", "transformers"]
+EPISODE = ["--max-response-tokens", 144, "--tool-timeout", 2, "--sampler", "transformers"]
 COLLECT = ["--temperature", 0.5]
 TRAIN = ["--save-every", 16]  # a checkpoint takes 4 GB
 SFT = ["--sft-max-steps", "None", "--sft-batch", 16, *TRAIN]
 FILTER = ["--k", 4]
-RL = ["--problems-per-step", 8, "--updates-per-step", 4, "--clip-high", 0.315, *TRAIN]
+BATCH = ["--problems-per-step", 8, "--group-size", 8, "--updates-per-step", 4]
+RL = [*BATCH, "--clip-high", 0.315, *TRAIN]
 # Adam's steps have the size of the learning rate, and Granite's weights are a tenth of SmolLM2's.
 GRANITE_RATES = {"sft_lr": 1e-5, "lr": 2e-6}
 OTHER_RATES = {"sft_lr": 1e-4, "lr": 1e-5}

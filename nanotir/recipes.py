@@ -56,10 +56,10 @@ class Config:
     """Compute precision; auto is bfloat16 where the hardware has it, and else float16 on a GPU
     and float32 on a CPU. Weights train in float32."""
     trajectories: str | None = setting(
-        str(SAMPLES / "trajectories.jsonl"), scoring=True, scaled=True
+        str(SAMPLES / "demo_trajectories.jsonl"), scoring=True, scaled=True
     )
     """The SFT data. None skips SFT."""
-    problems: str | None = setting(str(SAMPLES / "train.jsonl"), scoring=True, scaled=True)
+    problems: str | None = setting(str(SAMPLES / "demo_train.jsonl"), scoring=True, scaled=True)
     """The RL problems. None skips RL. If you give any data of your own, the demo's files are not
     used, unless you also give --recipe or --size. The demo's model keeps its trajectories."""
     eval_problems: tuple[str, ...] | None = setting(
@@ -105,7 +105,7 @@ class Config:
     """Written for the model at the start of its reply, as in <think>."""
     max_prompt_tokens: int = setting(512, above=0, budget=True, scaled=True)
     """RL leaves out problems with longer prompts."""
-    max_response_tokens: int = setting(144, above=0, budget=True, scaled=True)
+    max_response_tokens: int = setting(224, above=0, budget=True, scaled=True)
     """An episode's length budget, tool output included. With your own model or data, the demo's
     becomes 1024."""
     max_calls: int = setting(3, at_least=0, budget=True, scaled=True)
@@ -127,7 +127,7 @@ class Config:
 
     sft_epochs: int = setting(1, above=0, scaled=True)
     """Passes over the trajectories."""
-    sft_max_steps: int | None = setting(16, above=0, scaled=True)
+    sft_max_steps: int | None = setting(12, above=0, scaled=True)
     """Stop SFT after this many updates. Heavy SFT leaves RL nothing to explore. With your own
     --trajectories, there is by default no limit."""
     sft_batch: int = setting(8, above=0, scaled=True)
@@ -141,11 +141,11 @@ class Config:
     """Keep a few trajectories out of SFT, and print their loss before and after. It is on for your
     own --trajectories."""
 
-    steps: int = setting(16, at_least=0, scaled=True)
+    steps: int = setting(32, at_least=0, scaled=True)
     """RL steps. Each is one rollout and --updates-per-step updates."""
-    problems_per_step: int = setting(4, above=0, scaled=True)
+    problems_per_step: int = setting(8, above=0, scaled=True)
     """Groups in a rollout (P)."""
-    group_size: int = setting(8, at_least=2, scaled=True)
+    group_size: int = setting(4, at_least=2, scaled=True)
     """Episodes per problem (G)."""
     updates_per_step: int = setting(2, above=0, scaled=True)
     """Minibatches in a step, each for one update. The clip acts from the second on."""

@@ -272,8 +272,8 @@ def test_a_broken_reply_that_reports_success_is_asked_for_by_the_next_run(server
         ([says(reasoning="Hm.")], "an empty reply"),
         ([says(finish="length")], "cut off"),
         ([says(calls=[("code_interpreter", '{"code": "6 *')], finish="length")], "cut off"),
-        ([says(calls=[python("1")], tokens=144)], "cut off"),
-        ([says("\\boxed{42}", tokens=145)], "cut off"),
+        ([says(calls=[python("1")], tokens=224)], "cut off"),
+        ([says("\\boxed{42}", tokens=225)], "cut off"),
         ([says(calls=[("code_interpreter", '{"code": "6 *')])], "a malformed call"),
         ([says(calls=[python("1"), ("code_interpreter", "[1]")])], "a malformed call"),
         ([says(calls=[python(7)])], "a malformed call"),
@@ -301,7 +301,7 @@ def test_a_lax_server_gets_its_turns_back_in_strict_form(server, ask):
     *_, calling, first, second = server.requests[-1]["messages"]
     ids = [call["id"] for call in calling["tool_calls"]]
     assert ids == [first["tool_call_id"], second["tool_call_id"]] and ids[0] != ids[1]
-    assert server.requests[-1]["max_tokens"] < 144  # though the server counted nothing
+    assert server.requests[-1]["max_tokens"] < 224  # though the server counted nothing
 
 
 @pytest.mark.parametrize("refused", [["max_tokens"], ["max_tokens", "max_completion_tokens"]])

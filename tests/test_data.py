@@ -221,17 +221,20 @@ def test_public_trajectories(public_data, name, rows):
 def test_the_sample_problems_are_what_their_script_writes_and_never_repeat(tmp_path):
     assert run_script("samples/make_problems.py", tmp_path, cwd=tmp_path).returncode == 0
     keys = []
-    for name in ("teacher", "train", "dev", "test", "arithmetic_train", "arithmetic_test"):
+    names = "demo_teacher demo_train teacher train dev test arithmetic_train arithmetic_test"
+    for name in names.split():
         rows = read_jsonl(ROOT / "samples" / f"{name}.jsonl")
         assert rows == read_jsonl(tmp_path / f"{name}.jsonl")
         keys += [question_key(row["question"]) for row in rows]
     assert len(keys) == len(set(keys))
 
 
-def test_the_sample_trajectories_are_real(sandbox):
-    gold = {p.question: p.answer for p in load_problems(ROOT / "samples" / "teacher.jsonl")}
+@pytest.mark.parametrize("prefix, recoveries", [("", 22), ("demo_", 34)])
+def test_the_sample_trajectories_are_real(sandbox, prefix, recoveries):
+    problems = load_problems(ROOT / "samples" / f"{prefix}teacher.jsonl")
+    gold = {problem.question: problem.answer for problem in problems}
     runs, recovered = [], 0
-    for trajectory in load_trajectories(ROOT / "samples" / "trajectories.jsonl"):
+    for trajectory in load_trajectories(ROOT / "samples" / f"{prefix}trajectories.jsonl"):
         question, *rounds, reply = trajectory.messages
         assert is_correct(reply["content"], gold[question["content"]])
         recovered += "Error" in rounds[1]["content"]
@@ -243,7 +246,7 @@ def test_the_sample_trajectories_are_real(sandbox):
         assert (
             printed.split(". Did you ")[0] == recorded.split(". Did you ")[0]
         )  # newer Pythons hint
-    assert recovered >= 5
+    assert recovered == recoveries  # as samples/README.md says
 
 
 def test_code_layouts(tmp_path):

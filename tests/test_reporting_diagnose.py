@@ -27,7 +27,7 @@ def steps(count=8, **later):
         ("tool avoidance", steps(code_ratio=0.3), "30% of the episodes", "--tool-bonus"),
         ("stagnant reward", steps(20, reward=0.0), "+0.00 in the last 10", "--lr above"),
         ("groups without signal", steps(zero_variance_groups=0.9), "90%", "--filter-k"),
-        ("much truncation", steps(truncated=0.5), "50%", "--max-response-tokens above 144"),
+        ("much truncation", steps(truncated=0.5), "50%", "--max-response-tokens above 224"),
         ("sampler gap", steps(logprob_gap=0.08), "0.080 a token, and did by 0.010", "--dtype"),
     ],
 )

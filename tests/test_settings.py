@@ -128,14 +128,14 @@ def test_the_demos_limits_belong_to_the_demo(setting):
     cfg = get_recipe(**{setting: "mine"})
     assert cfg == parse_config([f"--{setting.replace('_', '-')}", "mine"])
     assert (cfg.max_response_tokens, cfg.overlong_buffer, cfg.max_calls) == (1024, 256, 8)
-    assert cfg.sft_max_steps == (None if setting == "trajectories" else 16)
-    assert get_recipe(size="demo", **{setting: "mine"}).max_response_tokens == 144
+    assert cfg.sft_max_steps == (None if setting == "trajectories" else 12)
+    assert get_recipe(size="demo", **{setting: "mine"}).max_response_tokens == 224
     assert get_recipe(max_response_tokens=64, **{setting: "mine"}).overlong_buffer == 32
 
 
 def test_the_demo_keeps_its_limits():
     cfg = get_recipe(trajectories=None, problems=Config.problems, seed=1)
-    assert (cfg.max_response_tokens, cfg.sft_max_steps) == (144, 16)
+    assert (cfg.max_response_tokens, cfg.sft_max_steps) == (224, 12)
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def test_a_changed_default_never_changes_a_resumed_run(monkeypatch):
         ("", "--lr 0.5", "--lr was 2e-05, not 0.5"),
         ("--lr 0.5", "--lr 2e-5", "--lr was 0.5, not 2e-05"),
         ("--recipe grpo-tcr", "--recipe demyagent-4b", "--clip-high was 0.28, not 0.315"),
-        ("--size smoke", "--size demo", "--group-size was 4, not 8"),
+        ("--size smoke", "--size demo", "--sft-batch was 2, not 8"),
     ],
 )
 def test_a_resume_never_hides_a_change_of_flags(then, now, refusal):

@@ -30,7 +30,7 @@ from nanotir.rollout import ToolCall
 from nanotir.sandbox import Sandbox
 from nanotir.tools import Toolbox
 
-# These replace the demo's settings, whose 144 tokens would cut off any teacher worth paying for.
+# These replace the demo's settings, whose small budget would cut off any teacher worth paying for.
 DEFAULTS = {
     "max_response_tokens": 16384,
     "max_calls": 15,

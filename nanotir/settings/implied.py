@@ -16,7 +16,10 @@ _LARGER_BUDGETS: Settings = {
     "sft_max_tokens": 4096,
 }
 _USERS_TOOL_OUTPUT = 4096  # bytes: a program prints a number, but a tool may return a whole page
-_DEMO_FILES = {SAMPLES / f"{name}.jsonl" for name in ("trajectories", "train", "dev", "test")}
+_DEMO_FILES = {
+    SAMPLES / f"{name}.jsonl"
+    for name in ("demo_trajectories", "demo_train", "trajectories", "train", "dev", "test")
+}
 _SMALL_RECIPES = ("demo", "smoke", "exercise")  # all the others are the papers'
 # The demo's base model scores 0, which two problems of each kind show as well as all 210 do.
 _DEMO_BASE_PROBLEMS = 28
