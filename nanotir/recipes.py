@@ -141,9 +141,9 @@ class Config:
     """Keep a few trajectories out of SFT, and print their loss before and after. It is on for your
     own --trajectories."""
 
-    steps: int = setting(32, at_least=0, scaled=True)
+    steps: int = setting(16, at_least=0, scaled=True)
     """RL steps. Each is one rollout and --updates-per-step updates."""
-    problems_per_step: int = setting(8, above=0, scaled=True)
+    problems_per_step: int = setting(16, above=0, scaled=True)
     """Groups in a rollout (P)."""
     group_size: int = setting(4, at_least=2, scaled=True)
     """Episodes per problem (G)."""

@@ -67,7 +67,7 @@ def test_the_smoke_recipe_end_to_end(tmp_path, ranks, sampler):
         ("--temperature 0", "--temperature is 0"),
         ("--lr nan", "--lr is nan"),
         ("--steps -1", "--steps is -1"),
-        ("--updates-per-step 9", "more than --problems-per-step"),
+        ("--updates-per-step 17", "more than --problems-per-step"),
         ("--max-response-tokens 10", "--overlong-buffer"),
         ("--max-response-tokens 9999", "sees 2048 tokens"),
         ("--max-prompt-tokens 5", "kept 0 of"),
