@@ -17,7 +17,7 @@ from launch import ROOT, draw, print_by_kind, print_table, read_rows
 
 from nanotir.reporting.compare import accuracy_by_problem, difference, percent_with_interval
 
-CURVES = {"accuracy": "accuracy", "tool_success": "calls that ran", "entropy": "entropy"}
+CURVES = {"accuracy": "training accuracy", "reward": "reward", "entropy": "entropy"}
 GAINS = [("rl", "sft"), ("greedy rl", "greedy sft"), ("control", "sft")]
 
 

@@ -313,7 +313,7 @@ def test_a_limit_that_the_server_refuses_is_renamed_or_left_out(server, ask, ref
 
     server.otherwise = picky
     assert ask("Q")[0].reply == "\\boxed{42}"
-    assert server.requests[-1].get("max_completion_tokens") == (134 if len(refused) == 1 else None)
+    assert server.requests[-1].get("max_completion_tokens") == (214 if len(refused) == 1 else None)
 
 
 def test_the_budget_notice_reaches_the_teacher_but_not_the_row(server, ask):

@@ -147,8 +147,8 @@ def test_zerotir_starts_from_a_base_model_at_any_size(name):
 @pytest.mark.parametrize(
     "flags, message",
     [
-        ("--group-accuracy 0.8 0.2", "no group of 8"),
-        ("--group-accuracy 0.01 0.1", "no group of 8"),
+        ("--group-accuracy 0.8 0.2", "no group of 4"),
+        ("--group-accuracy 0.01 0.1", "no group of 4"),
         ("--group-accuracy 20 80", "at most 1"),
         ("--sequence-ratio --advantage ppo", "--no-sequence-ratio"),
         ("--sequence-ratio --kl-coef 0.1", "--no-sequence-ratio"),

@@ -59,7 +59,7 @@ def test_rl_alone_gets_the_models_rate_and_keeps_it(run, problems, tmp_path, cap
     run("train.py", "--model", model, "--problems", problems, *SHORT)
     printed = capsys.readouterr().out
     assert "SFT is skipped" in printed and not (tmp_path / "out/sft").exists()
-    assert "RL sees 4 of the 32 (12.5%) problems" in printed and "pass --steps 8." in printed
+    assert "RL sees 16 of the 32 (50%) problems" in printed and "pass --steps 2." in printed
     assert "--lr 2e-06" in printed
 
     save_tiny_model(tmp_path / "small", initializer_range=0.5)  # a resume does not measure again
