@@ -1,5 +1,6 @@
 """The built-in sampler, against a plain forward pass."""
 
+import copy
 import math
 import random
 from collections import Counter
@@ -9,12 +10,13 @@ import pytest
 import torch
 from helpers import assert_matches, batch_of, drain, plain_logprobs, save_tiny_model, tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from nanotir.policy import Policy
 from nanotir.rollout import Agent, rollout
-from nanotir.sampler import Request, TransformersSampler, builtin, prefix_cache
+from nanotir.sampler import Request, TransformersSampler, prefix_cache
 from nanotir.sampler.builtin import _Draw
+from nanotir.sampler.weights import prepack
 
 
 @pytest.mark.parametrize(
@@ -177,13 +179,23 @@ def test_a_sleeping_sampler_holds_no_weights(tiny_model):
     sampler = TransformersSampler(tiny_model)
     sampler.sleep()
     assert {weight.untyped_storage().nbytes() for weight in sampler._model.parameters()} == {4}
+    assert not any("forward" in vars(module) for module in sampler._model.modules())  # prepacked
 
 
-def test_a_tiled_layer_gives_what_a_plain_one_does():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_prepacked_model_gives_what_a_plain_one_does(tiny_model, dtype):
     torch.manual_seed(0)
-    for bias, shape in product([False, True], [(0,), (1, 1), (1, 5), (2, 3), (300,)]):
-        layer, rows = torch.nn.Linear(24, 192, bias), torch.randn(*shape, 24)
-        torch.testing.assert_close(builtin._tiled_linear(layer, rows), layer(rows))
+    config = AutoConfig.from_pretrained(tiny_model, attention_bias=True)
+    plain = AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False).eval()
+    for weight in plain.parameters():  # biases start at 0, which would hide a missing one
+        weight += 0.05 * torch.randn_like(weight)
+    packed = copy.deepcopy(plain)
+    prepack(packed)
+    for shape in [(1, 1), (1, 5), (2, 3), (1, 300)]:
+        tokens = torch.randint(100, shape)
+        tolerance = 1e-4 if dtype == torch.float32 else 0.05
+        expected = plain(tokens).logits
+        torch.testing.assert_close(packed(tokens).logits, expected, atol=tolerance, rtol=0)
 
 
 def draw(logits, requests, uniforms):

@@ -12,16 +12,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AutoConfig, AutoTokenizer
 
 from nanotir.model_checks import check_layers, check_length, check_scores, load_model, packing_limit
 from nanotir.sampler.prefix_cache import NO_SLOT, Job, PrefixCache, Span, cached_attention
 from nanotir.sampler.protocol import Completion, Request
+from nanotir.sampler.weights import free_weights, prepack
 
 _NEW_TOKENS_PER_STEP = 1024  # past this many prompt tokens, the next request waits a step
-_FEW_ROWS = 256  # up to this many, a CPU multiplies by a weight in tiles
-_TILE = 64  # how many of a linear layer's outputs a tile has
 
 
 class TransformersSampler:
@@ -43,6 +42,7 @@ class TransformersSampler:
         self._cache = PrefixCache(self._model.device)
         advice = "The built-in sampler cannot run it. Pass --sampler vllm."
         check_scores(model, self._model, "prefix_cache", self._sample_a_few_tokens, device, advice)
+        prepack(self._model)
         self._batch_size = batch_size
 
     def add(self, request: Request) -> None:
@@ -91,23 +91,22 @@ class TransformersSampler:
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Copy in new weights and clear the KV cache. Raise a ValueError if any are missing."""
+        self.sleep()  # the cache was computed with the old weights
         # A tied weight has two names. Both are accepted, and the first is required.
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
         missing = {name for name, _ in self._model.named_parameters()}
         for name, tensor in weights:
             parameter = parameters[name]
-            storage = parameter.new_empty(parameter.shape)  # `sleep` may have freed the old one
-            parameter.data = storage.copy_(tensor)
+            parameter.data = parameter.new_empty(parameter.shape).copy_(tensor)
             missing.discard(name)
-        self._clear_cache()  # it was computed with the old weights
         if missing:
             raise ValueError(f"{len(missing)} tensors did not arrive, such as {min(missing)}")
+        prepack(self._model)
 
     def sleep(self) -> None:
         """Free the memory of the KV cache and of the weights, until `load_weights`."""
         self._clear_cache()
-        for weight in self._model.parameters():  # a view of one number keeps only the shape
-            weight.data = weight.new_full((), torch.nan).expand(weight.shape)
+        free_weights(self._model)
 
     def close(self) -> None:
         self._clear_cache()
@@ -229,23 +228,4 @@ def _load_with_cached_attention(name: str, dtype: torch.dtype, device: str) -> A
     check_layers(name, AutoConfig.from_pretrained(name))
     model = load_model(name, dtype)
     model.set_attn_implementation("prefix_cache")
-    model.to(device)
-    if device == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available():
-        for module in model.modules():
-            if type(module) is nn.Linear and module.out_features % _TILE == 0:
-                module.forward = partial(_tiled_linear, module)  # type: ignore[method-assign]
-    return model
-
-
-def _tiled_linear(layer: nn.Linear, rows: Tensor) -> Tensor:
-    """Compute the layer's x W^T, a tile of its outputs at a time."""
-    # With few rows, MKL spends up to half the time of one large product on rearranging W.
-    flat = rows.reshape(-1, layer.in_features)  # (T, inputs), whatever the leading dimensions
-    if not 1 < len(flat) <= _FEW_ROWS:
-        return nn.Linear.forward(layer, rows)
-    tiles = layer.weight.view(-1, _TILE, layer.in_features)  # (tiles, _TILE, inputs)
-    by_tile = torch.bmm(flat.expand(len(tiles), -1, -1), tiles.mT)  # (tiles, T, _TILE)
-    product = by_tile.transpose(0, 1).reshape(*rows.shape[:-1], layer.out_features)
-    if layer.bias is None:
-        return product
-    return product + layer.bias
+    return model.to(device)

@@ -178,11 +178,15 @@ class PrefixCache:
         """Let a few tokens attend to their slots together, so that a CPU reads a prompt once.
 
         Tokens that see the slots [0, 2] and [0, 5] read [0, 2, 5], masked [[1, 1, 0], [1, 0, 1]].
+        Each token then pays for the others' slots, so tokens that share little attend apart.
         """
         count = _SHARED_ROWS[self._device.type]
         for start in range(0, len(singles), count):
             slots, is_seen = self._look_up(singles[start : start + count])
             distinct, columns = slots[is_seen].unique(return_inverse=True)
+            if 2 * len(distinct) > slots.numel():
+                yield _Block(slots, rows=1, mask=is_seen[:, None, None])
+                continue
             rows = is_seen.nonzero()[:, 0]
             mask = torch.zeros(len(slots), len(distinct), dtype=torch.bool)
             mask[rows, columns] = True
