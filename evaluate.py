@@ -31,7 +31,7 @@ from nanotir.errors import InputError, checking_input, exit_on_error
 from nanotir.process_group import joined
 from nanotir.ranks import RANKS, gather
 from nanotir.recipes import Config, resolve_again
-from nanotir.rl.agent import load_agent, load_chat
+from nanotir.rl.agent import load_agent, load_chat, load_examples
 from nanotir.rl.evaluation import evaluate
 from nanotir.rollout import Agent, Episode, Rollout, Sampling, new_episode
 from nanotir.run.folder import RunFolder, all_rows
@@ -65,9 +65,10 @@ def _main() -> None:
     parser.add_argument("--k", type=int, help="episodes per problem (default: 1)")
     parser.add_argument("--limit", type=int, help="use only the first problems of each file")
     parser.add_argument("--out", help="folder for eval.json and the episodes (default: a new one)")
-    asking = parser.add_mutually_exclusive_group()
-    asking.add_argument("--ask", metavar="QUESTION", help="only show one episode")
-    asking.add_argument("--chat", action="store_true", help="answer question after question")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--examples", help="trajectories for the prompt: a few-shot baseline")
+    mode.add_argument("--ask", metavar="QUESTION", help="only show one episode")
+    mode.add_argument("--chat", action="store_true", help="answer question after question")
     args, other_flags = parser.parse_known_args()
     with checking_input():
         cfg = _make_config(args, other_flags)
@@ -77,7 +78,7 @@ def _main() -> None:
         _chat(cfg)
     else:
         with joined(cfg.collective_timeout, cfg.deterministic):
-            _run(cfg)
+            _run(cfg, args.examples)
 
 
 def _make_config(args: argparse.Namespace, other_flags: list[str]) -> Config:
@@ -173,7 +174,7 @@ def _watch(agent: Agent, episode: Episode, cfg: Config, index: int = 0) -> None:
     print(f"\n\n[stop: {episode.stop}; calls: {len(episode.calls)}; tokens: {tokens}]")
 
 
-def _run(asked: Config) -> None:
+def _run(asked: Config, examples: str | None) -> None:
     """Score the model on each set, save the scores and the episodes, and print a table."""
     with checking_input():
         folder = RunFolder(asked.out, "eval")
@@ -188,7 +189,7 @@ def _run(asked: Config) -> None:
             sets = unseen or trained_on
             cfg = resolve_again(asked, all_rows(sets))
             folder.check(cfg)
-            chat = load_chat(cfg)
+            chat = load_chat(cfg, load_examples(examples))
             check_budget(chat, asked)
             agent = load_agent(cfg, chat, all_rows(sets))
             folder.start(cfg, agent.sandbox.protections())

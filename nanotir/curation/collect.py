@@ -11,11 +11,11 @@ from nanotir.curation import teacher
 from nanotir.curation.inputs import distinct_problems
 from nanotir.curation.server import Server
 from nanotir.curation.sweep import Record, sweep, write_rows
-from nanotir.data import Problem, load_trajectories
+from nanotir.data import Problem
 from nanotir.ranks import share, stoppable
 from nanotir.readers.messages import trajectory_from_row
 from nanotir.recipes import Config, resolve_again
-from nanotir.rl.agent import load_agent, load_chat, load_toolbox, start_sandbox
+from nanotir.rl.agent import load_agent, load_chat, load_examples, load_toolbox, start_sandbox
 from nanotir.rl.grading import Group, Verdict, judge_all, report_failures
 from nanotir.rollout import Episode, Stop
 from nanotir.sandbox import Sandbox
@@ -34,7 +34,7 @@ def collect(args: argparse.Namespace, cfg: Config) -> None:
     """Sample episodes from a teacher, and write the correct ones as trajectories for SFT."""
     problems, digest = distinct_problems(args.problems, args.limit, cfg)
     cfg = resolve_again(cfg, problems, args.resumed)
-    examples = _example_messages(args.examples)
+    examples = load_examples(args.examples)
     # Each episode gives one outcome: its row, or {"dropped": the cause}.
     if args.base_url is None:
         outcomes = _local_outcomes(problems, digest, examples, args, cfg)
@@ -120,16 +120,6 @@ def _graded(
         episode.reply = teacher.with_reasoning(reasoning, episode.reply)
         outcomes.append(_outcome(problem, episode, verdict, cfg))
     return outcomes
-
-
-def _example_messages(source: str | None) -> list[Record]:
-    """Load the few-shot examples for the teacher's prompt, without their system messages."""
-    if not source:
-        return []
-    messages = []
-    for example in load_trajectories(source):
-        messages += [message for message in example.messages if message["role"] != "system"]
-    return messages
 
 
 def _why_not_imitated(episode: Episode, needs_call: bool = True) -> str | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nanotir.chat import Chat
-from nanotir.data import Problem
+from nanotir.data import Problem, load_trajectories
 from nanotir.hardware import best_device, check_gpu, compute_dtype, cores_per_rank
 from nanotir.model_checks import check_model
 from nanotir.policy.scorer import check_compiler
@@ -22,6 +22,16 @@ from nanotir.sampler.vllm_setup import why_not_vllm
 from nanotir.sandbox import Sandbox
 from nanotir.tools import Toolbox, load_tools
 from nanotir.user.environment import declared_tools
+
+
+def load_examples(source: str | None) -> list[dict[str, Any]]:
+    """Load trajectories as few-shot examples for a prompt, without their system messages."""
+    if not source:
+        return []
+    messages = []
+    for example in load_trajectories(source):
+        messages += [message for message in example.messages if message["role"] != "system"]
+    return messages
 
 
 def load_chat(cfg: Config, examples: Sequence[dict[str, Any]] = ()) -> Chat:
