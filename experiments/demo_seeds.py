@@ -9,11 +9,9 @@ the training curves into OUT/demo.png.
 """
 
 import argparse
-import subprocess
-import sys
 from pathlib import Path
 
-from launch import ROOT, draw, print_by_kind, print_table, read_rows
+from launch import ROOT, draw, evaluate, print_by_kind, print_table, read_rows, run_once
 
 from nanotir.reporting.compare import accuracy_by_problem, difference, percent_with_interval
 
@@ -21,34 +19,31 @@ CURVES = {"accuracy": "training accuracy", "reward": "reward", "entropy": "entro
 GAINS = [("rl", "sft"), ("greedy rl", "greedy sft"), ("control", "sft")]
 
 
-def run(script: str, out: Path, last_file: str, *flags: object) -> Path:
-    """Run a script into `out`, unless the last file that it writes is already there."""
-    if not (out / last_file).exists():
-        command = [sys.executable, ROOT / script, "--out", out, *flags]
-        status = subprocess.run([str(word) for word in command]).returncode
-        if status:
-            sys.exit(status)
-    return out / last_file
+def demo(folder: Path, seed: int) -> Path:
+    """Run the demo, unless that has been done, and return its run folder."""
+    out = folder / f"seed-{seed}"
+    run_once("train.py", "--seed", seed, out=out, writes_last="episodes/eval-rl.jsonl")
+    return out
 
 
-def evaluate(model: Path, out: Path, *flags: object) -> Path:
-    return run("evaluate.py", out, "episodes/eval.jsonl", "--model", model, *flags)
+def repeat_rl(start: Path, seed: int, *flags: object, out: Path) -> Path:
+    """Run the demo's RL from an SFT model, with more flags. Return the held-out episodes' file."""
+    flags = ("--model", start, "--trajectories", "None", "--eval-problems", "None", *flags)
+    flags += ("--size", "demo")  # the demo's data and budgets, although the model is named
+    model = run_once("train.py", *flags, "--seed", seed, out=out, writes_last="model")
+    return evaluate(model, "--seed", seed, out=out / "eval")
 
 
 def episode_files(folder: Path, seed: int, with_control: bool) -> dict[str, Path]:
     """Return the file of each stage's held-out episodes."""
-    demo = folder / f"seed-{seed}"
-    control = folder / f"control-{seed}"
-    run("train.py", demo, "episodes/eval-rl.jsonl", "--seed", seed)
-    files = {stage: demo / f"episodes/eval-{stage}.jsonl" for stage in ("sft", "rl")}
-    for stage, model in (("sft", demo / "sft"), ("rl", demo / "model")):
+    run = demo(folder, seed)
+    files = {stage: run / f"episodes/eval-{stage}.jsonl" for stage in ("sft", "rl")}
+    for stage, model in (("sft", run / "sft"), ("rl", run / "model")):
         out = folder / f"greedy-{stage}-{seed}"
-        files[f"greedy {stage}"] = evaluate(model, out, "--eval-temperature", 0)
+        files[f"greedy {stage}"] = evaluate(model, "--eval-temperature", 0, out=out)
     if with_control:
-        flags = ["--trajectories", "None", "--eval-problems", "None", "--shuffle-rewards"]
-        flags += ["--size", "demo"]  # the demo's budgets, although the model is named
-        model = run("train.py", control, "model", "--seed", seed, "--model", demo / "sft", *flags)
-        files["control"] = evaluate(model, control / "eval", "--seed", seed)
+        out = folder / f"control-{seed}"
+        files["control"] = repeat_rl(run / "sft", seed, "--shuffle-rewards", out=out)
     return files
 
 

@@ -1,6 +1,6 @@
-"""DemyAgent's six experiments.
+"""DemyAgent's six experiments, at the paper's size.
 
-    python experiments/demyagent.py NAME [--size demo|smoke|paper] [--seeds N ...] [--out DIR]
+    python experiments/demyagent.py NAME --size paper|smoke [--seeds N ...] [--out DIR]
 
     sft          real against stitched trajectories
     clip         --clip-high 0.2, 0.28, 0.315 and 0.35
@@ -10,8 +10,8 @@
     tool-use     tool success against calls and thinking length, in the runs of `algorithms`
 
 Each prints a Markdown table, and draws DIR/NAME.png. The same command resumes, and experiments with
-one DIR share their runs. Other flags go to every run. At paper size it launches 8 GPUs. At demo
-size there are seventeen runs, so they are short, on arithmetic that the model learns quickly.
+one DIR share their runs. Other flags go to every run. At paper size it launches 8 GPUs. Smoke size
+only checks that an experiment runs. For what a laptop can decide, see findings.py.
 """
 
 import argparse
@@ -31,10 +31,6 @@ from nanotir.reporting.compare import mean_and_range
 SAMPLES = ROOT / "samples"
 ARITHMETIC = SAMPLES / "arithmetic_train.jsonl"
 HELD_OUT = SAMPLES / "arithmetic_test.jsonl"
-# The clip acts only on stale data, so each group is an update of its own.
-SHORT = (
-    "--steps 4 --problems-per-step 6 --group-size 4 --updates-per-step 6 --max-response-tokens 96"
-)
 TITLES = {
     "accuracy": "accuracy",
     "reward": "reward",
@@ -60,8 +56,6 @@ class Lab:
     def run(self, script: str, *extra_flags: object) -> None:
         """Run a script with the shared flags, and then `extra_flags`."""
         flags = self.flags
-        if self.size == "demo":
-            flags = [*SHORT.split(), *flags]
         if self.size != "paper":
             flags = ["--problems", str(ARITHMETIC), "--eval-problems", str(HELD_OUT), *flags]
         if script != "train.py":  # sft.py refuses RL's flags; evaluate.py would score its problems
@@ -112,8 +106,6 @@ def sft(lab: Lab) -> Arms:
     if lab.size != "paper":
         data.update(_sample_trajectories(lab))
         score_flags += ["--k", 4]
-    if lab.size == "demo":
-        score_flags += ["--limit", 24]
 
     arms: Arms = {name: [] for name in data}
     for seed in lab.seeds:
@@ -170,8 +162,7 @@ def model_aware_filter(lab: Lab) -> Arms:
     else:
         # As for the paper's weak model, many problems are out of reach: these need a loop.
         loops = [row for row in read_rows(SAMPLES / "train.jsonl") if row["kind"] == "square_sum"]
-        each = 12 if lab.size == "demo" else 6
-        few = ["--problems", lab.save("few.jsonl", read_rows(ARITHMETIC)[:each] + loops[:each])]
+        few = ["--problems", lab.save("few.jsonl", read_rows(ARITHMETIC)[:6] + loops[:6])]
     return {
         "all": lab.rl("unfiltered", *few, model=weak),
         "filtered": lab.rl("filtered", *few, "--filter-k", 8, model=weak),
@@ -227,7 +218,7 @@ def main() -> None:
         description=__doc__, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("name", choices=EXPERIMENTS)
-    parser.add_argument("--size", choices=["demo", "smoke", "paper"], default="demo")
+    parser.add_argument("--size", choices=["paper", "smoke"], required=True)
     parser.add_argument("--seeds", type=int, nargs="+", help="default: 0; for sft and clip 0 1 2")
     parser.add_argument("--out", type=Path, help="default: runs/demyagent-SIZE")
     args, flags = parser.parse_known_args()

@@ -2,9 +2,11 @@
 
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -28,13 +30,28 @@ def launch(script: str, size: str, *flags: object) -> None:
         command = [*launcher, ROOT / "accelerate_8gpu.yaml", *command]
     else:
         command += ["--size", size]
-    status = _run_to_its_end([sys.executable, *map(str, command)])
-    if status:
-        sys.exit(status)
+    _run_to_its_end(command)
 
 
-def _run_to_its_end(command: list[str]) -> int:
-    """Return a command's exit status. Pass a stop on to the command, and wait for its save.
+def run_once(script: str, *flags: object, out: Path, writes_last: str = "") -> Path:
+    """Run a script with this --out, unless it has finished. Return what it writes last."""
+    if not (out / writes_last).exists():
+        started = time.monotonic()
+        _run_to_its_end([ROOT / script, *flags, "--out", out])
+        print(f"{out} took {(time.monotonic() - started) / 60:.1f} minutes", flush=True)
+    return out / writes_last
+
+
+def evaluate(model: Path | str, *flags: object, out: Path) -> Path:
+    """Score a model, unless that has been done. Return the file of its episodes."""
+    if not (out / "eval.json").exists():
+        shutil.rmtree(out, ignore_errors=True)  # an evaluation that was cut short
+    run_once("evaluate.py", "--model", model, *flags, out=out, writes_last="eval.json")
+    return out / "episodes" / "eval.jsonl"
+
+
+def _run_to_its_end(arguments: list[object]) -> None:
+    """Run Python, and exit if it fails. Pass a stop on to it, and wait for its save.
 
     Left to itself, `subprocess.run` kills its child a quarter of a second after Ctrl-C.
     """
@@ -49,11 +66,12 @@ def _run_to_its_end(command: list[str]) -> int:
 
     before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        status = subprocess.run(command).returncode
+        status = subprocess.run([sys.executable, *map(str, arguments)]).returncode
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-    return 128 + stops[0] if stops else status
+    if stops or status:
+        sys.exit(128 + stops[0] if stops else status)
 
 
 def read_rows(file: Path) -> list[dict[str, Any]]:

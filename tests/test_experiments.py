@@ -1,15 +1,21 @@
 """The papers' experiments, at smoke size on a tiny model."""
 
 import json
+import random
+import re
 import subprocess
 import sys
+from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT, read_jsonl, trajectory, write_jsonl
+from helpers import ROOT, read_jsonl, write_jsonl
 
+from nanotir.chat import call_message
 from nanotir.data import load_problems
+from nanotir.reward import is_correct
+from nanotir.sandbox import Sandbox
 
 pytestmark = pytest.mark.slow
 
@@ -163,146 +169,136 @@ def test_zerotirs_arms_differ_only_in_their_calls(experiment, tmp_path):
 
 
 @pytest.fixture
-def svamp(experiment, run, tiny_model, tmp_path, capsys):
-    """Runs svamp.py on made-up problems. A random teacher solves none, so its rows are given."""
+def gsm_hard(experiment, run, tiny_model, tmp_path, capsys):
+    """Runs gsm_hard.py on made-up problems. A random model solves none, so its rows are given."""
 
     def problems(name, numbers):
         rows = [{"question": f"{n} + {n}?", "answer": 2 * n} for n in numbers]
         return write_jsonl(tmp_path / name, rows)
 
-    def in_text(question):
-        reply = {"role": "assistant", "content": "6 * 7 = 42, so \\boxed{42}"}
-        return {"messages": [{"role": "user", "content": question}, reply], "answer": "42"}
-
     (tmp_path / "out").mkdir()
-    write_jsonl(tmp_path / "out/taught.jsonl", [vars(trajectory(q)) for q in ("A?", "B?", "C?")])
-    write_jsonl(tmp_path / "out/taught-no-tool.jsonl", [in_text(q) for q in ("B?", "C?", "D?")])
+    collected = [solved(f"Add 1 to {n}.", f"print({n} + 1)", n + 1) for n in (5, 6, 7)]
+    write_jsonl(tmp_path / "out/collected.jsonl", collected)
     (tmp_path / "coin.py").write_text("def toss(_, episode): return sum(episode.tokens) % 2 == 0")
-    flags = ["--train", problems("train.jsonl", range(230)), "--out", "out"]
-    flags += ["--test", problems("test.jsonl", range(226, 234)), "--student", tiny_model]
-    flags += "--name tiny --lessons 3 --candidates 12 --steps 1 --seeds 0 1".split()
+    flags = ["--train", problems("train.jsonl", range(40)), "--out", "out", "--model", tiny_model]
+    flags += ["--test", problems("test.jsonl", range(36, 44))]
+    flags += "--dev-problems 5 --collect 3 --candidates 24 --steps 1 --sampler transformers".split()
     flags += "--max-response-tokens 4 --overlong-buffer 0 --reward-function coin.py:toss".split()
 
-    def svamp(name, *more):
-        run("experiments/svamp.py", name, *flags, *more)
-        return [row for row in capsys.readouterr().out.splitlines() if row.startswith("| ")][1:]
+    def gsm_hard(*more):
+        run("experiments/gsm_hard.py", *flags, *more)
+        rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith("| ")][1:]
+        return [
+            [float(cell.split()[0]) for cell in row.split("|")[2:] if cell.strip()] for row in rows
+        ]
 
-    return svamp
+    return gsm_hard
 
 
-@pytest.mark.parametrize("name, suffix", [("recipe", "-taught"), ("no-tool", "-no-tool")])
-def test_the_svamp_recipe_keeps_its_sets_apart_and_resumes(svamp, tmp_path, name, suffix):
-    table = svamp(name)
-    out, student = tmp_path / "out", tmp_path / "out" / "tiny"
+def solved(question, code, answer):
+    messages = [{"role": "user", "content": question}, call_message("", code)]
+    messages += [{"role": "tool", "content": str(answer)}]
+    messages += [{"role": "assistant", "content": f"\\boxed{{{answer}}}"}]
+    return {"messages": messages, "answer": str(answer)}
+
+
+def test_the_public_recipe_keeps_its_sets_apart_and_resumes(gsm_hard, tmp_path):
+    out = tmp_path / "out"
+    gsm_hard("--dev")
+    assert all(folder.name.startswith("dev.jsonl-") for folder in (out / "scores").iterdir())
+
+    weights = times_of_weights(out)
+    table = gsm_hard()
     files = [out / "train.jsonl", out / "dev.jsonl", tmp_path / "test.jsonl"]
     questions = [row["question"] for file in files for row in read_jsonl(file)]
-    assert len(questions) == len(set(questions)) == 234
-    assert settings(student / f"rl{suffix}")["problems"].endswith(f"sft{suffix}/filtered.jsonl")
-    for stage in (f"sft{suffix}", f"rl{suffix}"):
-        for temperature, row in zip((1, 0), table[::2], strict=True):
-            scores = student / stage / f"test-temperature-{temperature}"
-            scored = settings(scores)
-            assert (scored["eval_temperature"], scored["tool"]) == (temperature, name == "recipe")
-            assert f"| {100 * json.loads((scores / 'eval.json').read_text())['avg']:.1f} " in row
+    assert len(questions) == len(set(questions)) == 44
+    assert [row["question"] for row in read_jsonl(out / "candidates.jsonl")] == questions[3:27]
+    assert settings(out / "rl")["problems"].endswith("filtered.jsonl")
+    answers = [int(row["answer"]) for row in read_jsonl(out / "trajectories.jsonl")]
+    assert answers[::2] == [6, 8] and answers[1] != 7
 
-    results = [*out.rglob("*.safetensors"), *out.rglob("eval.json")]
-    times = [file.stat().st_mtime_ns for file in results]
-    assert svamp(name) == table and times == [file.stat().st_mtime_ns for file in results]
-    with pytest.raises(SystemExit, match="other settings.*--name"):
-        svamp(name, "--lr", 1e-4)
+    scored = {
+        name: out / f"scores/test.jsonl-{name}" for name in ("prose", "examples", "sft", "rl")
+    }
+    assert [settings(one)["tool"] for one in scored.values()] == [False, True, True, True]
+    assert {settings(one)["eval_temperature"] for one in scored.values()} == {0}
+    episodes = {name: read_jsonl(one / "episodes/eval.jsonl") for name, one in scored.items()}
+    prompts = {name: rows[0]["prompt_length"] for name, rows in episodes.items()}
+    assert prompts["examples"] > prompts["sft"] + 200 and prompts["sft"] == prompts["rl"]
+    (prose,), (examples,) = table[:2]
+    sft, rl = (100 * fmean(row["correct"] for row in episodes[name]) for name in ("sft", "rl"))
+    assert table[2] == pytest.approx([sft, sft - prose, sft - examples])
+    assert table[3] == pytest.approx([rl, rl - prose, rl - examples, rl - sft])
 
-    svamp(name, "--steps", 2)  # a longer run is scored again, and its start is not
-    changed = [
-        file for file, then in zip(results, times, strict=True) if file.stat().st_mtime_ns != then
-    ]
-    assert [file.relative_to(student).parts[0] for file in changed] == [f"rl{suffix}"] * 3
-
-
-def reft_row(question, steps, answer):
-    body = [f'"""{question}"""', *steps, "return result"]
-    program = "\n    ".join(["def solution():", *body])
-    return {"question": question, "answer_cot": program, "answer_value": str(float(answer))}
+    (scored["rl"] / "eval.json").unlink()  # as if it had been cut short
+    assert gsm_hard() == table and times_of_weights(out) == weights
+    with pytest.raises(SystemExit, match="other settings.*--out"):
+        gsm_hard("--seed", 1)
 
 
-def test_the_svamp_recipe_learns_from_programs_and_scores_the_first_rows(svamp, tmp_path):
-    rows = [reft_row(f"{n} + {n}?", [f"result = {n} + {n}"], 2 * n) for n in range(230)]
-    (tmp_path / "reft.json").write_text(json.dumps(rows, indent=2))
-    table = svamp("recipe", "--train", "reft.json", "--test-rows", 5)
-    assert table[0].startswith("| temperature 1, all 5 |")
+@pytest.mark.parametrize(
+    "response, output, is_right",
+    [
+        ("It is 3 more, so $-1,234.50.", None, True),
+        ("-1234.5 is not it, but 7.25 is.", None, False),
+        ("The answer is \\boxed{1234}.", "-1234.5", True),
+        ("No idea.", "-1234.5\n8", False),
+    ],
+)
+def test_an_untrained_model_is_scored_by_its_last_number(experiment, response, output, is_right):
+    from gsm_hard import is_nearly_right
 
-    learnt = read_jsonl(tmp_path / settings(tmp_path / "out/tiny/sft")["trajectories"])
-    questions = [row["question"] for row in read_jsonl(tmp_path / "out/train.jsonl")]
-    assert [row["messages"][0]["content"] for row in learnt] == questions[:3]
-    candidates = read_jsonl(tmp_path / "out/candidates.jsonl")
-    assert [row["question"] for row in candidates] == questions[3:]
-
-
-def test_a_program_becomes_a_trajectory_only_if_it_prints_the_answer(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "experiments")
-    from programs import read_programs, run_programs
-
-    rows = [
-        reft_row("Eggs in 3 dozen?", ["eggs = 3 * 12", "result = eggs"], 36),
-        reft_row("Wrong?", ["result = 1"], 2),
-        reft_row("Fails?", ["result = 1 / 0"], 2),
-        {"question": "No program?", "answer": "2"},
-    ]
-    file = write_jsonl(tmp_path / "reft.jsonl", rows)
-    (kept,) = run_programs(load_problems(file), read_programs([file]))
-    _, call, output, reply = kept["messages"]
-    code = call["tool_calls"][0]["function"]["arguments"]["code"]
-    assert code == "eggs = 3 * 12\nresult = eggs\nprint(result)"
-    assert (output["content"], reply["content"]) == ("36", "The answer is \\boxed{36}.")
+    calls = [{"ok": True, "output": output}] if output else []
+    episode = {"answer": "-1234.5", "response": response, "calls": calls, "correct": False}
+    assert is_nearly_right(episode) == is_right
 
 
-def test_the_student_with_the_tool_is_set_against_the_one_without(svamp, tmp_path):
-    def percent(folder):
-        file = tmp_path / "out/tiny" / folder / "test-temperature-1/eval.json"
-        return 100 * json.loads(file.read_text())["avg"]
+def test_a_large_number_goes_into_the_question_the_program_and_the_answer(experiment):
+    from more_digits import with_large_number
 
-    table = svamp("tool")
-    for row, stage in zip(table[::2], ("sft", "rl"), strict=True):
-        tool, none = percent(f"{stage}-taught"), percent(f"{stage}-no-tool")
-        means = [float(cell.split()[0]) for cell in row.split("|")[2:5]]
-        assert means == pytest.approx([tool, none, tool - none])
+    def changed(question, code):
+        return with_large_number(solved(question, code, 4), sandbox, random.Random(0))
 
+    with Sandbox() as sandbox:
+        row = changed("Of 8.5 kg, 4.5 kg, then 8, are lost.", "# 8 lost\nprint(8.5 - 4.5 - 8)")
+        question, call, output, reply = row["messages"]
+        (large,) = re.fullmatch(
+            r"Of 8.5 kg, 4.5 kg, then (\d{6,7}), .*", question["content"]
+        ).groups()
+        assert call == call_message("", f"# {large} lost\nprint(8.5 - 4.5 - {large})")
+        assert float(output["content"]) == int(row["answer"]) == 4 - int(large)
+        assert reply["content"] == f"The answer is \\boxed{{{4 - int(large)}}}."
 
-def test_the_untrained_student_is_also_scored_by_its_last_number(svamp, tmp_path):
-    svamp("untrained")
-    folder = tmp_path / "out/tiny/untrained-test"
-    assert (settings(folder)["tool"], settings(folder)["eval_temperature"]) == (False, 0)
-
-    episodes = read_jsonl(folder / "episodes/eval.jsonl")
-    for episode in episodes:
-        episode |= {"correct": False, "response": f"{episode['answer']} is not it, but 7.25 is."}
-    episodes[0] |= {"answer": "1234.5", "response": "It is 3 more, so $1,234.50."}
-    write_jsonl(folder / "episodes/eval.jsonl", episodes)
-    boxed, lenient = (float(row.split("|")[2].split()[0]) for row in svamp("untrained")[:2])
-    assert (boxed, lenient) == (0, pytest.approx(100 / len(episodes), abs=0.05))
+        assert changed("7 pears a day, for a week?", "print(7 * 7)") is None
+        assert changed("What is 5% of 1,000?", "print(5 / 100 * 1000)") is None
+        assert changed("Is 9 of no use?", "unused = 9\nprint(4)") is None
 
 
-def test_real_and_stitched_trajectories_solve_the_same_problems(svamp, tmp_path):
-    assert svamp("sft")[-1].startswith("| real - stitched |")
-    for name in ("real", "stitched"):
-        rows = read_jsonl(tmp_path / settings(tmp_path / "out/tiny" / f"{name}-1")["trajectories"])
-        assert [row["messages"][0]["content"] for row in rows] == ["B?", "C?"]
-        assert all(row["messages"][2]["role"] == "tool" for row in rows)
+def test_a_stitched_trajectory_keeps_only_the_call_that_worked(experiment):
+    from findings import stitched
+
+    real = read_jsonl(ROOT / "samples/demo_trajectories.jsonl")
+    assert any(len(row["messages"]) > 4 for row in real)
+    for row in real:
+        question, call, output, reply = stitched(row)["messages"]
+        assert question == row["messages"][0] and "Error" not in output["content"]
+        assert call["tool_calls"] == row["messages"][-3]["tool_calls"]
+        assert is_correct(reply["content"], row["answer"])
 
 
-def test_the_two_clips_differ_in_nothing_else(svamp, tmp_path):
-    assert sum(row.startswith("| 0.315 - 0.2 |") for row in svamp("clip")) == 1
-    low, high = (settings(tmp_path / "out/tiny" / f"clip-{one}-1") for one in ("0.2", "0.315"))
-    assert {name for name in low if low[name] != high[name]} == {"clip_high", "id", "out"}
-    assert (low["clip_high"], high["clip_high"], low["seed"]) == (0.2, 0.315, 1)
+def test_the_findings_are_paired_by_problem(experiment, tmp_path, capsys):
+    from findings import pass_by_problem, print_arms
 
+    def episodes(name, *right):
+        rows = [{"question": str(n), "answer": "1", "correct": one} for n, one in enumerate(right)]
+        return Path(write_jsonl(tmp_path / name, rows))
 
-def test_other_numbers_make_no_new_story(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "experiments")
-    from svamp import has_new_story
-
-    seen = ["Ann has 3 red hats and buys 4 more. How many has she?"]
-    questions = ["Ann has 9 red hats and buys 12 more. Who has most?", "How many legs have 3 cats?"]
-    assert has_new_story(questions, seen).tolist() == [False, True]
+    ahead = [episodes("a0", True, True), episodes("a1", True, False)]
+    behind = [episodes("b0", True, False), episodes("b1", False, False)]
+    print_arms({"a": ahead, "b": behind})
+    rows = capsys.readouterr().out.splitlines()
+    assert rows[-3].endswith("| 75 (50 to 100) |") and rows[-1] == "| a - b | 50.0 |  |"
+    assert pass_by_problem({"p": 3 / 8, "q": 0}, 2) == pytest.approx({"p": 9 / 14, "q": 0})
 
 
 def test_a_short_rehearsal_of_the_papers_recipe():
