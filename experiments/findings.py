@@ -21,6 +21,7 @@ from launch import ROOT, evaluate, print_table, read_rows, run_once
 
 from nanotir.chat import call_message
 from nanotir.files import write_json_lines
+from nanotir.recipes import get_recipe
 from nanotir.reporting.compare import (
     Scores,
     accuracy_by_problem,
@@ -30,6 +31,7 @@ from nanotir.reporting.compare import (
 )
 from nanotir.rl.evaluation import pass_at_k
 
+DEMO = get_recipe("demo")
 FILTER_K = 4  # as many samples as a group of the demo has
 PASS_K = 8
 
@@ -39,14 +41,17 @@ def real_against_stitched(folder: Path, seeds: list[int]) -> None:
     real = read_rows(ROOT / "samples/demo_trajectories.jsonl")
     write_json_lines(trajectories, map(stitched, real))
 
+    # Other trajectories would bring more SFT and larger budgets, so the demo's are stated.
+    budgets = ["--max-response-tokens", DEMO.max_response_tokens, "--max-calls", DEMO.max_calls]
+    budgets += ["--overlong-buffer", DEMO.overlong_buffer]
     arms: dict[str, list[Path]] = {"real": [], "stitched": []}
     for seed in seeds:
         arms["real"].append(demo(folder, seed) / "episodes/eval-sft.jsonl")
         out = folder / f"stitched-{seed}"
         flags = ["--recipe", "demo", "--trajectories", trajectories, "--seed", seed]
-        flags += ["--sft-max-steps", 12, "--no-sft-hold-out"]  # as for the demo's own data
+        flags += ["--sft-max-steps", DEMO.sft_max_steps, "--no-sft-hold-out"]
         model = run_once("sft.py", *flags, out=out, writes_last="sft")
-        arms["stitched"].append(evaluate(model, "--seed", seed, out=out / "eval"))
+        arms["stitched"].append(evaluate(model, *budgets, "--seed", seed, out=out / "eval"))
     print_arms(arms)
     counts = {name: recoveries(files) for name, files in arms.items()}
     print_table(["Episodes", "First call failed", "Called again", "Then right"], counts)
