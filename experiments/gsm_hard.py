@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--dev-problems", type=int, default=160, help="problems for tuning")
     parser.add_argument("--collect", type=int, default=600, help="problems for SFT")
     parser.add_argument("--candidates", type=int, default=400, help="problems for the filter")
-    parser.add_argument("--steps", type=int, default=24, help="of RL")
+    parser.add_argument("--steps", type=int, default=18, help="of RL")
     args, other_flags = parser.parse_known_args()
     if len({Path(file).name for file in args.test}) < len(args.test):
         parser.error("two --test files have the same name. Rename one.")

@@ -1,6 +1,7 @@
 """What this process computes on: its device, its precision and its share of the cores."""
 
 import contextlib
+import ctypes
 import os
 import re
 import sys
@@ -18,6 +19,9 @@ RANKS_HERE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # read now: vLLM overwr
 # ten times faster. torch reads this when it makes its first tensor.
 if Path("/sys/kernel/mm/transparent_hugepage").exists():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # glibc would keep tensors of up to 32 MiB in its heap, which batches of ever new shapes fill
+    # with gigabytes of holes. Above this threshold, a freed tensor goes back to the system.
+    ctypes.CDLL(None).mallopt(-3, 2**21)  # M_MMAP_THRESHOLD, at the size of a huge page
 
 _DEVICES = Path("/dev")
 _CGROUP = Path("/sys/fs/cgroup")  # in a container, this shows the container's own limits

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -87,3 +88,17 @@ def test_two_ranks_share_the_quota_of_a_container_on_96_cores(tmp_path, monkeypa
     monkeypatch.setattr(os, "cpu_count", lambda: 96)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96), raising=False)
     assert cores_per_rank() == cores
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux")
+def test_freed_tensors_leave_no_holes_in_memory():
+    program = """
+import nanotir.hardware, psutil, torch
+torch.ones(30 * 2**18)  # by default, freeing this would send all smaller tensors to the heap
+tensors = [torch.ones(8 * 2**18) for _ in range(20)]
+before = psutil.Process().memory_info().rss
+del tensors[::2]
+print((before - psutil.Process().memory_info().rss) // 2**20)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT)
+    assert int(output) >= 70  # MiB, of the 80 that were freed
