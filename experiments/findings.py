@@ -41,7 +41,7 @@ def real_against_stitched(folder: Path, seeds: list[int]) -> None:
     real = read_rows(ROOT / "samples/demo_trajectories.jsonl")
     write_json_lines(trajectories, map(stitched, real))
 
-    # Other trajectories would bring more SFT and larger budgets, so the demo's are stated.
+    # --trajectories changes the default length of SFT and the budgets. Both arms need the demo's.
     budgets = ["--max-response-tokens", DEMO.max_response_tokens, "--max-calls", DEMO.max_calls]
     budgets += ["--overlong-buffer", DEMO.overlong_buffer]
     arms: dict[str, list[Path]] = {"real": [], "stitched": []}

@@ -1,10 +1,10 @@
-"""DemyAgent's whole recipe on public word problems: train on GSM8K, and score on GSM-Hard.
+"""DemyAgent's stages on public word problems: train on GSM8K, and score on GSM-Hard.
 
     python experiments/gsm_hard.py --train train.jsonl --test gsm_hard.jsonl gsm8k_test.jsonl
 
     mix       drop the problems that are near a test problem, and set some aside for tuning
     collect   the model solves problems with examples in its prompt, and the right episodes are kept
-    SFT       on those trajectories, of which every second has a large number put in
+    SFT       on those trajectories, up to half of which have a large number put in
     filter    keep the other problems that the SFT model solves only sometimes
     RL        on those problems
 
@@ -66,6 +66,7 @@ def fine_tune(problems: Path, args: argparse.Namespace, flags: list[object]) -> 
             rows[1::2] = [with_large_number(row, sandbox, rng) or row for row in rows[1::2]]
         write_json_lines(trajectories, rows)
 
+    # sft.py scores nothing. It reads the test sets only to drop any trajectory that is near one.
     flags += ["--trajectories", trajectories, "--eval-problems", *args.test, *SAVES]
     model = run_once("sft.py", *flags, out=args.out / "sft", writes_last="sft")
     shutil.rmtree(model.parent / "checkpoint", ignore_errors=True)  # gigabytes, of no more use
@@ -88,7 +89,7 @@ def reinforce(start: Path, problems: Path, args: argparse.Namespace, flags: list
 def print_scores(
     problems: str, trained: dict[str, Path], args: argparse.Namespace, flags: list[object]
 ) -> None:
-    """Print the greedy scores on one file, and each trained model's gain on the best baseline."""
+    """Print the greedy scores on one file, and each trained model's gain on both baselines."""
 
     def episodes(name: str, model: Path | str, *prompt: object) -> Path:
         greedy = ["--problems", problems, "--limit", args.test_rows, "--eval-temperature", 0]
@@ -106,7 +107,7 @@ def print_scores(
         gains = [difference(right, baseline) for baseline in untrained.values()]
         on_sft = percent_with_interval(difference(rl, sft)) if right is rl else ""
         rows[name] = [*map(percent_with_interval, (right, *gains)), on_sft]
-    print(f"\n{len(sft)} problems of {problems}")
+    print(f"\n{len(sft)} problems of {problems}. Untrained, a last number also counts.")
     print_table(["Accuracy (%)", "Gain on prose", "Gain on examples", "Gain on SFT"], rows)
 
 

@@ -21,7 +21,7 @@ _OUTPUT = re.compile(r"-?\d+(\.\d+)?")
 def with_large_number(
     row: dict[str, Any], sandbox: Sandbox, rng: random.Random
 ) -> dict[str, Any] | None:
-    """Return a one-call trajectory with one of its numbers made large, or None if none will do."""
+    """Return a one-call trajectory with one random number made large, or None if that fails."""
     if [message["role"] for message in row["messages"]] != [
         "user",
         "assistant",

@@ -42,6 +42,7 @@ PARTS = ("sampling", "tool", "grading", "update", "weight_sync")
 DEFAULTS = {
     "call_format": "hermes",
     "problems_per_step": 4,
+    "group_size": 8,
     "updates_per_step": 1,
     "lr": 1e-6,
     "tool_bonus": 0.0,
