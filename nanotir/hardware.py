@@ -22,6 +22,7 @@ if Path("/sys/kernel/mm/transparent_hugepage").exists():
     # glibc would keep tensors of up to 32 MiB in its heap, which batches of ever new shapes fill
     # with gigabytes of holes. Above this threshold, a freed tensor goes back to the system.
     ctypes.CDLL(None).mallopt(-3, 2**21)  # M_MMAP_THRESHOLD, at the size of a huge page
+    ctypes.CDLL(None).mallopt(-1, 2**27)  # M_TRIM_THRESHOLD, so that smaller tensors reuse pages
 
 _DEVICES = Path("/dev")
 _CGROUP = Path("/sys/fs/cgroup")  # in a container, this shows the container's own limits
