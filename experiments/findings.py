@@ -112,7 +112,7 @@ def call_budgets(folder: Path, seeds: list[int]) -> None:
     rows = {}
     fewer = None
     for calls in (0, 1, 2, 4):
-        flags = ["--max-calls", calls] if calls else ["--no-tool"]
+        flags: list[object] = ["--max-calls", calls] if calls else ["--no-tool"]
         flags += ["--eval-temperature", 0]  # so that only the budget differs between two rows
         episodes = evaluate(model, *flags, out=folder / f"calls-{calls}-{seeds[0]}")
         right = accuracy_by_problem([episodes])
