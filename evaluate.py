@@ -189,14 +189,14 @@ def _run(asked: Config, examples: str | None) -> None:
             sets = unseen or trained_on
             cfg = resolve_again(asked, all_rows(sets))
             folder.check(cfg)
-            chat = load_chat(cfg, load_examples(examples))
+            chat = load_chat(cfg, load_examples(examples, all_rows(sets)))
             check_budget(chat, asked)
             agent = load_agent(cfg, chat, all_rows(sets))
             folder.start(cfg, agent.sandbox.protections())
         with agent.sandbox:
             scores, records = evaluate(agent, sets, cfg, "evaluate")
         folder.write_episodes("eval", records)
-        folder.write_eval(scores)
+        folder.write_eval(scores | {"examples": examples})
 
     table = dict(scores["sets"])
     if len(sets) > 1:

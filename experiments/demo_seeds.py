@@ -57,6 +57,12 @@ def column(runs: list[dict[str, Path]]) -> dict[str, str]:
     return {name: percent_with_interval(scores) for name, scores in right.items()}
 
 
+def print_recoveries(arms: dict[str, list[Path]]) -> None:
+    """Print what follows a failed first call, in each arm's files of episodes."""
+    counts = {name: recoveries(files) for name, files in arms.items()}
+    print_table(["Episodes", "First call failed", "Called again", "Then right"], counts)
+
+
 def recoveries(files: list[Path]) -> list[str]:
     """Count the episodes, those whose first call failed, those that retried, and those right."""
     episodes = [episode for file in files for episode in read_rows(file)]
@@ -78,8 +84,7 @@ def main() -> None:
     print_table([*(f"seed {seed}" for seed in args.seeds), "mean"], rows)
     sft, rl = (accuracy_by_problem(files[stage] for files in runs) for stage in ("sft", "rl"))
     print_by_kind(ROOT / "samples/test.jsonl", sft, rl)
-    counts = {stage: recoveries([files[stage] for files in runs]) for stage in ("sft", "rl")}
-    print_table(["Episodes", "First call failed", "Called again", "Then right"], counts)
+    print_recoveries({stage: [files[stage] for files in runs] for stage in ("sft", "rl")})
     demos = [args.out / f"seed-{seed}" for seed in args.seeds]
     draw({"demo": demos}, CURVES, args.out / "demo.png")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from demo_seeds import demo, recoveries, repeat_rl
+from demo_seeds import demo, print_recoveries, repeat_rl
 from launch import ROOT, evaluate, print_table, read_rows, run_once
 
 from nanotir.chat import call_message
@@ -53,8 +53,7 @@ def real_against_stitched(folder: Path, seeds: list[int]) -> None:
         model = run_once("sft.py", *flags, out=out, writes_last="sft")
         arms["stitched"].append(evaluate(model, *budgets, "--seed", seed, out=out / "eval"))
     print_arms(arms)
-    counts = {name: recoveries(files) for name, files in arms.items()}
-    print_table(["Episodes", "First call failed", "Called again", "Then right"], counts)
+    print_recoveries(arms)
 
 
 def stitched(real: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,8 @@
 
 It ends with a table of greedy scores for each --test file. docs/results.md gives the downloads, and
 any other problem files will do. The same command resumes. Other flags go to every stage that runs
-the model. To choose settings, pass --dev, which scores the tuning problems and no test problem.
+the model, and win over the settings below. To choose settings, pass --dev, which scores the tuning
+problems and no test problem.
 """
 
 import argparse
@@ -53,9 +54,9 @@ def split(args: argparse.Namespace) -> tuple[Path, Path]:
     return train, dev
 
 
-def fine_tune(problems: Path, args: argparse.Namespace, flags: list[object]) -> Path:
+def fine_tune(problems: Path, args: argparse.Namespace, flags: list[Any]) -> Path:
     """Collect the model's own right episodes on the first problems, and return the SFT model."""
-    flags = ["--model", args.model, *flags]
+    flags = ["--model", args.model, *EPISODE, *flags]
     collect = ["collect", "--problems", problems, "--limit", args.collect, "--temperature", 0.3]
     collected = run_once("curate.py", *collect, *EXAMPLES, *flags, out=args.out / "collected.jsonl")
 
@@ -67,34 +68,34 @@ def fine_tune(problems: Path, args: argparse.Namespace, flags: list[object]) -> 
         write_json_lines(trajectories, rows)
 
     # sft.py scores nothing. It reads the test sets only to drop any trajectory that is near one.
-    flags += ["--trajectories", trajectories, "--eval-problems", *args.test, *SAVES]
-    model = run_once("sft.py", *flags, out=args.out / "sft", writes_last="sft")
+    sft = ["--trajectories", trajectories, "--eval-problems", *args.test, *SAVES]
+    model = run_once("sft.py", *sft, *flags, out=args.out / "sft", writes_last="sft")
     shutil.rmtree(model.parent / "checkpoint", ignore_errors=True)  # gigabytes, of no more use
     return model
 
 
-def reinforce(start: Path, problems: Path, args: argparse.Namespace, flags: list[object]) -> Path:
+def reinforce(start: Path, problems: Path, args: argparse.Namespace, flags: list[Any]) -> Path:
     """Filter the problems that SFT has not had, and return the model after RL on those kept."""
     candidates = args.out / "candidates.jsonl"
     write_json_lines(candidates, read_rows(problems)[args.collect :][: args.candidates])
-    flags = ["--model", start, *SAMPLING, *flags]
+    flags = ["--model", start, *EPISODE, *SAMPLING, *flags]
     sweep = ["filter", "--problems", candidates, "--k", 4]
     kept = run_once("curate.py", *sweep, *flags, out=args.out / "filtered.jsonl")
 
-    flags += ["--trajectories", "None", "--problems", kept, "--eval-problems", "None", *SAVES]
-    flags += ["--steps", args.steps, "--tool-bonus", 0]  # this model calls the tool already
-    return run_once("train.py", *flags, out=args.out / "rl", writes_last="model")
+    rl = ["--trajectories", "None", "--problems", kept, "--eval-problems", "None", *SAVES]
+    rl += ["--steps", args.steps, "--tool-bonus", 0]  # this model calls the tool already
+    return run_once("train.py", *rl, *flags, out=args.out / "rl", writes_last="model")
 
 
 def print_scores(
-    problems: str, trained: dict[str, Path], args: argparse.Namespace, flags: list[object]
+    problems: str, trained: dict[str, Path], args: argparse.Namespace, flags: list[Any]
 ) -> None:
     """Print the greedy scores on one file, and each trained model's gain on both baselines."""
 
     def episodes(name: str, model: Path | str, *prompt: object) -> Path:
         greedy = ["--problems", problems, "--limit", args.test_rows, "--eval-temperature", 0]
         out = args.out / "scores" / f"{Path(problems).name}-{name}"
-        return evaluate(model, *greedy, *flags, *prompt, out=out)
+        return evaluate(model, *greedy, *EPISODE, *prompt, *flags, out=out)
 
     untrained = {
         "Untrained, in prose": lenient_accuracy(episodes("prose", args.model, *PROSE)),
@@ -150,15 +151,14 @@ def main() -> None:
     parser.add_argument("--collect", type=int, default=600, help="problems for SFT")
     parser.add_argument("--candidates", type=int, default=400, help="problems for the filter")
     parser.add_argument("--steps", type=int, default=18, help="of RL")
-    args, other_flags = parser.parse_known_args()
+    args, flags = parser.parse_known_args()
     if len({Path(file).name for file in args.test}) < len(args.test):
         parser.error("two --test files have the same name. Rename one.")
 
     train, dev = split(args)  # a wrong path shows here, before it is recorded
     if len(read_rows(train)) <= args.collect:
         parser.error("--collect leaves no problems for RL. Lower it, or add --train files.")
-    check_same_settings(args, other_flags)
-    flags = [*EPISODE, *other_flags]
+    check_same_settings(args, flags)
     start = fine_tune(train, args, flags)
     trained = {"sft": start, "rl": reinforce(start, train, args, flags)}
     for problems in [str(dev)] if args.dev else args.test:

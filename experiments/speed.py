@@ -1,6 +1,6 @@
 """One RL step with a tool, here and in TRL's GRPOTrainer.
 
-    pip install trl==1.20.0
+    pip install trl==1.21.0
     python experiments/speed.py --out FILE [--runs 5] [flags of train.py]
 
 Teaches the model a workload, then starts a process for TRL and one for each of our samplers. They
@@ -190,7 +190,7 @@ def main() -> None:
         try:
             from speed_trl import trl_settings
         except ImportError as error:
-            raise ValueError(f"{error}. This needs TRL: pip install trl==1.20.0") from None
+            raise ValueError(f"{error}. This needs TRL: pip install trl==1.21.0") from None
         args.out.parent.mkdir(parents=True, exist_ok=True)
     if args.samplers is None:
         args.samplers = ["transformers"]

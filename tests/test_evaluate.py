@@ -213,6 +213,20 @@ def test_bad_input(run, tiny_model, flags, message):
         run("evaluate.py", "--model", tiny_model, *flags)
 
 
+def test_examples_are_recorded_and_may_not_solve_a_scored_problem(run, tiny_model, tmp_path):
+    question = "How many legs do 17 spiders have?"
+    write_jsonl(tmp_path / "examples.jsonl", [{"question": question, "response": "\\boxed{136}"}])
+    write_jsonl(tmp_path / "new.jsonl", [{"question": "What is 3 + 4?", "answer": 7}])
+    write_jsonl(tmp_path / "shown.jsonl", [{"question": question, "answer": 136}])
+    command = ["evaluate.py", "--model", tiny_model, "--examples", "examples.jsonl"]
+    command += ["--max-response-tokens", 4, "--overlong-buffer", 0, "--sampler", "transformers"]
+
+    run(*command, "--problems", "new.jsonl", "--out", "new")
+    assert json.loads((tmp_path / "new/eval.json").read_text())["examples"] == "examples.jsonl"
+    with pytest.raises(SystemExit, match=r"example 1 of examples.jsonl solves a problem"):
+        run(*command, "--problems", "new.jsonl", "shown.jsonl")
+
+
 @pytest.fixture
 def trained(taught, tmp_path):
     """The taught model as a run saves it. Its template turns "Q" into the "Q?" that it knows."""

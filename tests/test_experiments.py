@@ -222,6 +222,7 @@ def test_the_public_recipe_keeps_its_sets_apart_and_resumes(gsm_hard, tmp_path):
     }
     assert [settings(one)["tool"] for one in scored.values()] == [False, True, True, True]
     assert {settings(one)["eval_temperature"] for one in scored.values()} == {0}
+    assert {settings(one)["max_response_tokens"] for one in scored.values()} == {4}
     episodes = {name: read_jsonl(one / "episodes/eval.jsonl") for name, one in scored.items()}
     prompts = {name: rows[0]["prompt_length"] for name, rows in episodes.items()}
     assert prompts["examples"] > prompts["sft"] + 200 and prompts["sft"] == prompts["rl"]

@@ -14,6 +14,7 @@ from nanotir.hardware import best_device, check_gpu, compute_dtype, cores_per_ra
 from nanotir.model_checks import check_model
 from nanotir.policy.scorer import check_compiler
 from nanotir.ranks import RANK
+from nanotir.readers.overlap import question_keys, shows_held_out
 from nanotir.recipes import Config
 from nanotir.rl.grading import load_reward
 from nanotir.rollout import Agent
@@ -24,12 +25,18 @@ from nanotir.tools import Toolbox, load_tools
 from nanotir.user.environment import declared_tools
 
 
-def load_examples(source: str | None) -> list[dict[str, Any]]:
-    """Load trajectories as few-shot examples for a prompt, without their system messages."""
+def load_examples(source: str | None, scored: Sequence[Problem] = ()) -> list[dict[str, Any]]:
+    """Load trajectories as few-shot examples for a prompt, without their system messages.
+
+    An example that solves one of the `scored` problems would give its answer away, and is refused.
+    """
     if not source:
         return []
     messages = []
-    for example in load_trajectories(source):
+    keys = question_keys(scored)
+    for number, example in enumerate(load_trajectories(source), 1):
+        if shows_held_out(example, keys):
+            raise ValueError(f"example {number} of {source} solves a problem to score. Remove it.")
         messages += [message for message in example.messages if message["role"] != "system"]
     return messages
 

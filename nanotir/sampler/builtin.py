@@ -202,15 +202,16 @@ class _Draw:
         probs = (logits / self._temperatures).softmax(-1)  # in float32, like the temperatures
         if len(self._cut_rows):
             probs[self._cut_rows] = _keep_top_p(probs[self._cut_rows], self._top_p)
-        is_all_greedy = len(self._greedy_rows) == len(probs)
-        tokens = probs.max(-1, keepdim=True).indices if is_all_greedy else self._draw(probs)
+        tokens = self._choose(probs)
         logprobs = probs.gather(1, tokens).log()
         # One copy brings back both, so a step waits for the GPU once.
         drawn = torch.cat([tokens.double(), logprobs.double()], dim=1).cpu()
         return drawn[:, 0].long().tolist(), drawn[:, 1].tolist()
 
-    def _draw(self, probs: Tensor) -> Tensor:
+    def _choose(self, probs: Tensor) -> Tensor:
         """Return each request's token, (B, 1), from its probabilities, (B, vocabulary)."""
+        if len(self._greedy_rows) == len(probs):  # then the cumulative sum would be wasted
+            return probs.max(-1, keepdim=True).indices
         cumulative = probs.double().cumsum_(-1)
         total = cumulative[:, -1:]  # rounding keeps it from being exactly 1
         tokens = torch.searchsorted(cumulative, self._uniforms * total, right=True)
