@@ -10,7 +10,7 @@ With k episodes of a problem, c of them right:
 Each is averaged over the problems.
 
     python evaluate.py --model M --problems F [F ...] --k K [--limit N] --out DIR
-    python evaluate.py --model M --ask "What is 12 * 34?"
+    python evaluate.py --model M --ask "What is the square root of 5212089?"
     python evaluate.py --model M --chat
 
 From Python, `open_agent` loads a trained model for `rollout`.
@@ -44,7 +44,7 @@ def open_agent(model: str | Path, **settings: Any) -> AbstractContextManager[Age
     """Load a model with the prompt, call format, budgets and tools that it was trained with.
 
         with open_agent("runs/mine/model") as agent:
-            (episode,) = rollout(agent, ["What is 12 * 34?"], seed=0)
+            (episode,) = rollout(agent, ["What is the square root of 5212089?"], seed=0)
 
     The agent puts the model's question template around each question. `settings` are fields of
     `Config`, and override what the model records. The sampler and the sandbox end with the block.
