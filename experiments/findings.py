@@ -4,7 +4,7 @@
 
     sft      real against stitched trajectories, on accuracy and on recovery from errors
     filter   RL with and without the model-aware filter, at equal samples in RL
-    pass     pass@k and avg@k before and after RL, for the first seed
+    pass     pass@k and avg@k before and after RL
     calls    the first seed's trained model with no tool, and with 1, 2 and 4 calls
 
 Each prints a Markdown table of scores on the demo's test set. With no NAME, all four run. The same
@@ -12,6 +12,9 @@ command resumes, and it shares the demo's runs with demo_seeds.py.
 """
 
 import argparse
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -87,23 +90,23 @@ def with_and_without_filter(folder: Path, seeds: list[int]) -> None:
 
 
 def pass_before_and_after(folder: Path, seeds: list[int]) -> None:
-    run = demo(folder, seeds[0])
-    accuracies = []
-    for stage in ("sft", "model"):
-        episodes = evaluate(run / stage, "--k", PASS_K, out=folder / f"pass-{stage}-{seeds[0]}")
-        accuracies.append(accuracy_by_problem([episodes]))
-
-    rows = {}
+    arms: dict[str, list[Path]] = {"after RL": [], "after SFT": []}
+    for seed in seeds:
+        for name, stage in zip(arms, ("model", "sft"), strict=True):
+            out = folder / f"pass-{stage}-{seed}"
+            arms[name].append(evaluate(demo(folder, seed) / stage, "--k", PASS_K, out=out))
     for k in (1, 2, 4, PASS_K):
-        before, after = (pass_by_problem(accuracy, k) for accuracy in accuracies)
-        cells = map(percent_with_interval, (before, after, difference(after, before)))
-        rows[f"pass@{k}" if k > 1 else f"avg@{PASS_K}"] = list(cells)
-    print_table(["After SFT", "After RL", "RL - SFT"], rows)
+        title = f"pass@{k}" if k > 1 else f"avg@{PASS_K}"
+        print_arms(arms, title, partial(pass_by_problem, k=k))
 
 
-def pass_by_problem(accuracy: Scores, k: int) -> Scores:
-    right = {problem: round(PASS_K * share) for problem, share in accuracy.items()}
-    return {problem: pass_at_k(PASS_K, count, k) for problem, count in right.items()}
+def pass_by_problem(files: list[Path], k: int) -> Scores:
+    """Return each problem's pass@k, as a mean over the models that wrote these files."""
+    by_model = defaultdict(list)
+    for file in files:
+        for problem, share in accuracy_by_problem([file]).items():
+            by_model[problem].append(pass_at_k(PASS_K, round(PASS_K * share), k))
+    return {problem: fmean(scores) for problem, scores in by_model.items()}
 
 
 def call_budgets(folder: Path, seeds: list[int]) -> None:
@@ -124,15 +127,23 @@ def call_budgets(folder: Path, seeds: list[int]) -> None:
     print_table(["Accuracy, greedy", "Gain on the row above"], rows)
 
 
-def print_arms(arms: dict[str, list[Path]]) -> None:
-    """Print two arms' accuracy and their difference. Each arm has a file of episodes per seed."""
+def print_arms(
+    arms: dict[str, list[Path]],
+    title: str = "Accuracy",
+    score: Callable[[list[Path]], Scores] = accuracy_by_problem,
+) -> None:
+    """Print two arms' scores and their difference. Each arm has a file of episodes per seed."""
     rows = {}
+    means = []
     for name, files in arms.items():
-        by_seed = [100 * fmean(accuracy_by_problem([file]).values()) for file in files]
-        rows[name] = [percent_with_interval(accuracy_by_problem(files)), mean_and_range(by_seed)]
-    gain = difference(*map(accuracy_by_problem, arms.values()))
-    rows[" - ".join(arms)] = [percent_with_interval(gain), ""]
-    print_table(["Accuracy, with its interval", "With its range over seeds"], rows)
+        by_seed = [100 * fmean(score([file]).values()) for file in files]
+        rows[name] = [percent_with_interval(score(files)), mean_and_range(by_seed)]
+        means.append(by_seed)
+    # The interval resamples only the problems. Seeds can disagree by far more, so show both.
+    gain = difference(*map(score, arms.values()))
+    gains_by_seed = [first - second for first, second in zip(*means, strict=True)]
+    rows[" - ".join(arms)] = [percent_with_interval(gain), mean_and_range(gains_by_seed)]
+    print_table([f"{title}, with its interval", "With its range over seeds"], rows)
 
 
 FINDINGS = {

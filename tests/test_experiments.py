@@ -298,8 +298,16 @@ def test_the_findings_are_paired_by_problem(experiment, tmp_path, capsys):
     behind = [episodes("b0", True, False), episodes("b1", False, False)]
     print_arms({"a": ahead, "b": behind})
     rows = capsys.readouterr().out.splitlines()
-    assert rows[-3].endswith("| 75 (50 to 100) |") and rows[-1] == "| a - b | 50.0 |  |"
-    assert pass_by_problem({"p": 3 / 8, "q": 0}, 2) == pytest.approx({"p": 9 / 14, "q": 0})
+    assert rows[-3].endswith("| 75 (50 to 100) |") and rows[-1].startswith("| a - b | 50.0 |")
+    print_arms({"a": ahead, "b": behind[::-1]})  # the same pooled gain, on which the seeds disagree
+    assert capsys.readouterr().out.endswith("| a - b | 50.0 | 50 (0 to 100) |\n")
+
+    def samples(name, right):
+        rows = [{"question": "Q", "answer": "1", "correct": n < right} for n in range(8)]
+        return Path(write_jsonl(tmp_path / name, rows))
+
+    (mean,) = pass_by_problem([samples("three", 3), samples("none", 0)], 2).values()
+    assert mean == pytest.approx((9 / 14 + 0) / 2)  # two models' samples are not pooled
 
 
 def test_a_short_rehearsal_of_the_papers_recipe():
