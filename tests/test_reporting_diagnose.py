@@ -25,6 +25,7 @@ def steps(count=8, **later):
         ("entropy collapse", steps(entropy=0.05), "from 0.50 to 0.05", "--clip-high above 0.28"),
         ("entropy runaway", steps(entropy=2.0), "from 0.50 to 2.00", "--lr below 2e-05"),
         ("tool avoidance", steps(code_ratio=0.3), "30% of the episodes", "--tool-bonus"),
+        ("accuracy collapse", steps(accuracy=0.02), "from 26% to 2%", "--lr below 2e-05"),
         ("stagnant reward", steps(20, reward=0.0), "+0.00 in the last 10", "--lr above"),
         ("groups without signal", steps(zero_variance_groups=0.9), "90%", "--filter-k"),
         ("much truncation", steps(truncated=0.5), "50%", "--max-response-tokens above 224"),
@@ -44,6 +45,7 @@ def test_a_runaway_from_the_second_step_on():
 
 def test_what_is_no_fault():
     assert diagnose(steps(40), SETTINGS) == {}
+    assert diagnose(steps(accuracy=0.2), SETTINGS) == {}  # harder problems, or a small batch's luck
     assert diagnose(steps(40, accuracy=0.95, entropy=0.01, reward=0.0), SETTINGS) == {}
     assert diagnose(steps(code_ratio=0.0), SETTINGS | {"tool": False}) == {}
     assert diagnose(steps(code_ratio=0.0), SETTINGS | {"max_calls": 0}) == {}

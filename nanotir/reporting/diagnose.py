@@ -113,9 +113,17 @@ def _check_tools(steps: _Steps, settings: _Settings) -> _Findings:
 
 
 def _check_rewards(steps: _Steps, settings: _Settings) -> _Findings:
-    """Look for a reward that has not risen, and for groups whose rewards are all equal."""
+    """Look for a collapse, a reward that has not risen, and groups whose rewards are all equal."""
     findings = {}
     accuracy = _now(steps, "accuracy")
+    before = _mean(steps[:-_WINDOW], "accuracy")
+    if before > 0.2 and accuracy < before / 4:
+        findings["accuracy collapse"] = (
+            f"Accuracy fell from {before:.0%} to {accuracy:.0%}. An update has broken the model, "
+            "and with so few right episodes RL is unlikely to mend it. Start a new run with an "
+            f"--lr below {settings['lr']}."
+        )
+
     if len(steps) >= 5 * _WINDOW and accuracy <= _SOLVED:
         rewards = [step["reward"] for step in steps]
         half = len(steps) // 2
