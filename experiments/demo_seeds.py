@@ -13,6 +13,7 @@ from pathlib import Path
 
 from launch import ROOT, draw, evaluate, print_by_kind, print_table, read_rows, run_once
 
+from nanotir.recipes import get_recipe
 from nanotir.reporting.compare import accuracy_by_problem, difference, percent_with_interval
 
 CURVES = {"accuracy": "training accuracy", "reward": "reward", "entropy": "entropy"}
@@ -29,7 +30,8 @@ def demo(folder: Path, seed: int) -> Path:
 def repeat_rl(start: Path, seed: int, *flags: object, out: Path) -> Path:
     """Run the demo's RL from an SFT model, with more flags. Return the held-out episodes' file."""
     flags = ("--model", start, "--trajectories", "None", "--eval-problems", "None", *flags)
-    flags += ("--size", "demo")  # the demo's data and budgets, although the model is named
+    # The demo's data, budgets and learning rate, although the model is named.
+    flags += ("--size", "demo", "--lr", get_recipe("demo").lr)
     model = run_once("train.py", *flags, "--seed", seed, out=out, writes_last="model")
     return evaluate(model, "--seed", seed, out=out / "eval")
 

@@ -17,7 +17,7 @@ FLAGS = [
     *("--trajectories", SAMPLES / "orders_trajectories.jsonl"),
     *("--problems", SAMPLES / "orders_train.jsonl"),
     *("--max-response-tokens", 176, "--overlong-buffer", 0, "--base-eval-limit", 20),
-    *("--sft-batch", 4, "--sft-max-steps", 24, "--sft-lr", 2e-4),
+    *("--sft-batch", 4, "--sft-max-steps", 24, "--sft-lr", 2e-4, "--lr", 2e-5),
     *("--steps", 12, "--problems-per-step", 6, "--group-size", 8),
 ]
 

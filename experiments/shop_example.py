@@ -18,7 +18,7 @@ FLAGS = [
     *("--trajectories", SAMPLES / "shop_trajectories.jsonl"),
     *("--problems", SAMPLES / "shop_train.jsonl"),
     *("--max-response-tokens", 176, "--overlong-buffer", 16),
-    *("--sft-batch", 3, "--sft-max-steps", 24, "--sft-lr", 2e-4),
+    *("--sft-batch", 3, "--sft-max-steps", 24, "--sft-lr", 2e-4, "--lr", 2e-5),
     *("--steps", 8, "--problems-per-step", 6, "--group-size", 4, "--updates-per-step", 1),
     *("--sampler", "transformers", "--micro-batch-tokens", 768),
 ]

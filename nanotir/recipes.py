@@ -165,7 +165,7 @@ class Config:
     """What a reward is compared with: see variants/ppo.py."""
     sequence_ratio: bool = False
     """One ratio and one loss term for each episode, not for each token."""
-    lr: float = setting(2e-5, above=0, scaled=True)
+    lr: float = setting(1e-5, above=0, scaled=True)
     """RL learning rate, constant. Like --sft-lr, it follows your own --model by default."""
     adam_betas: tuple[float, float] = setting((0.9, 0.999), at_least=0, below=1)
     """How slowly AdamW's two moments forget, in RL."""

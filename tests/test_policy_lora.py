@@ -150,11 +150,11 @@ def test_the_rates_rise_unless_they_are_given():
     def rates(cfg):
         return cfg.sft_lr, cfg.lr
 
-    assert rates(Config()) == rates(parse_config(["--lora-rank", "None"])) == (1e-4, 2e-5)
+    assert rates(Config()) == rates(parse_config(["--lora-rank", "None"])) == (1e-4, 1e-5)
     for flags in (["--lora-rank", "8"], ["--lora-rank=8"], ["--lora_rank", "8"]):
-        assert rates(parse_config(flags)) == rates(get_recipe(lora_rank=8)) == (2e-3, 4e-4)
+        assert rates(parse_config(flags)) == rates(get_recipe(lora_rank=8)) == (2e-3, 2e-4)
     assert rates(parse_config(["--lr", "1e-5", "--lora-rank", "8"])) == (2e-3, 1e-5)
-    assert rates(get_recipe(lora_rank=8, sft_lr=1e-5)) == (1e-5, 4e-4)
+    assert rates(get_recipe(lora_rank=8, sft_lr=1e-5)) == (1e-5, 2e-4)
 
 
 def test_size_gpu_has_the_rates_of_lora_until_it_is_turned_off():

@@ -23,9 +23,9 @@ def steps(count=8, **later):
     "sign, broken, evidence, flag",
     [
         ("entropy collapse", steps(entropy=0.05), "from 0.50 to 0.05", "--clip-high above 0.28"),
-        ("entropy runaway", steps(entropy=2.0), "from 0.50 to 2.00", "--lr below 2e-05"),
+        ("entropy runaway", steps(entropy=2.0), "from 0.50 to 2.00", "--lr below 1e-05"),
         ("tool avoidance", steps(code_ratio=0.3), "30% of the episodes", "--tool-bonus"),
-        ("accuracy collapse", steps(accuracy=0.02), "from 26% to 2%", "--lr below 2e-05"),
+        ("accuracy collapse", steps(accuracy=0.02), "from 26% to 2%", "--lr below 1e-05"),
         ("stagnant reward", steps(20, reward=0.0), "+0.00 in the last 10", "--lr above"),
         ("groups without signal", steps(zero_variance_groups=0.9), "90%", "--filter-k"),
         ("much truncation", steps(truncated=0.5), "50%", "--max-response-tokens above 224"),

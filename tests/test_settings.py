@@ -236,9 +236,9 @@ def test_a_changed_default_never_changes_a_resumed_run(monkeypatch):
 @pytest.mark.parametrize(
     "then, now, refusal",
     [
-        ("--lr 0.5", "", "--lr was 0.5, not 2e-05"),
-        ("", "--lr 0.5", "--lr was 2e-05, not 0.5"),
-        ("--lr 0.5", "--lr 2e-5", "--lr was 0.5, not 2e-05"),
+        ("--lr 0.5", "", "--lr was 0.5, not 1e-05"),
+        ("", "--lr 0.5", "--lr was 1e-05, not 0.5"),
+        ("--lr 0.5", "--lr 1e-5", "--lr was 0.5, not 1e-05"),
         ("--recipe grpo-tcr", "--recipe demyagent-4b", "--clip-high was 0.28, not 0.315"),
         ("--size smoke", "--size demo", "--sft-batch was 2, not 8"),
     ],
@@ -350,7 +350,7 @@ def test_the_demo_can_be_tuned_on_its_dev_set(monkeypatch):
         ("--model M --sft-lr 1e-4", 0.02, 1e-4, 2e-6),
         ("--model M --recipe grpo-tcr", 0.187, 5e-5, 1e-6),
         ("--size gpu", 0.187, 2e-4, 3e-5),
-        ("", 0.02, 1e-4, 2e-5),
+        ("", 0.02, 1e-4, 1e-5),
     ],
 )
 def test_learning_rates_follow_a_model_that_they_were_not_tuned_for(line, rms, sft_lr, lr):
