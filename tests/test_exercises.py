@@ -117,7 +117,7 @@ def test_one_tagged_field_is_saved_with_the_model_checked_and_kept_by_size(clone
 @pytest.mark.slow
 def test_the_pages_commands_run(clone):
     apply(SOLUTIONS["cispo"], clone)
-    (commands,) = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+    commands = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL))
     for line in commands.splitlines():
         shorter = "--steps 1 --eval-limit 4 --sampler transformers".split() * ("train.py" in line)
         python(clone, *shlex.split(line)[1:], *shorter)
