@@ -19,12 +19,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from demo_seeds import demo, print_recoveries, repeat_rl
+from demo_seeds import DEMO, demo, print_recoveries, repeat_rl
 from launch import ROOT, evaluate, print_table, read_rows, run_once
 
 from nanotir.chat import call_message
 from nanotir.files import write_json_lines
-from nanotir.recipes import get_recipe
 from nanotir.reporting.compare import (
     Scores,
     accuracy_by_problem,
@@ -34,7 +33,6 @@ from nanotir.reporting.compare import (
 )
 from nanotir.rl.evaluation import pass_at_k
 
-DEMO = get_recipe("demo")
 FILTER_K = 4  # as many samples as a group of the demo has
 PASS_K = 8
 
@@ -133,16 +131,18 @@ def print_arms(
     score: Callable[[list[Path]], Scores] = accuracy_by_problem,
 ) -> None:
     """Print two arms' scores and their difference. Each arm has a file of episodes per seed."""
-    rows = {}
-    means = []
-    for name, files in arms.items():
-        by_seed = [100 * fmean(score([file]).values()) for file in files]
-        rows[name] = [percent_with_interval(score(files)), mean_and_range(by_seed)]
-        means.append(by_seed)
     # The interval resamples only the problems. Seeds can disagree by far more, so show both.
-    gain = difference(*map(score, arms.values()))
-    gains_by_seed = [first - second for first, second in zip(*means, strict=True)]
-    rows[" - ".join(arms)] = [percent_with_interval(gain), mean_and_range(gains_by_seed)]
+    pooled, by_seed = {}, {}
+    for name, files in arms.items():
+        pooled[name] = score(files)
+        by_seed[name] = [100 * fmean(score([file]).values()) for file in files]
+    gain = " - ".join(arms)
+    pooled[gain] = difference(*pooled.values())
+    by_seed[gain] = [first - second for first, second in zip(*by_seed.values(), strict=True)]
+    rows = {
+        name: [percent_with_interval(pooled[name]), mean_and_range(by_seed[name])]
+        for name in pooled
+    }
     print_table([f"{title}, with its interval", "With its range over seeds"], rows)
 
 

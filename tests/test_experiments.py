@@ -298,7 +298,8 @@ def test_the_findings_are_paired_by_problem(experiment, tmp_path, capsys):
     behind = [episodes("b0", True, False), episodes("b1", False, False)]
     print_arms({"a": ahead, "b": behind})
     rows = capsys.readouterr().out.splitlines()
-    assert rows[-3].endswith("| 75 (50 to 100) |") and rows[-1].startswith("| a - b | 50.0 |")
+    assert rows[-3].endswith("| 75 (50 to 100) |")
+    assert rows[-1] == "| a - b | 50.0 | 50 (50 to 50) |"
     print_arms({"a": ahead, "b": behind[::-1]})  # the same pooled gain, on which the seeds disagree
     assert capsys.readouterr().out.endswith("| a - b | 50.0 | 50 (0 to 100) |\n")
 
