@@ -13,10 +13,8 @@ from pathlib import Path
 
 from launch import ROOT, draw, evaluate, print_by_kind, print_table, read_rows, run_once
 
-from nanotir.recipes import get_recipe
 from nanotir.reporting.compare import accuracy_by_problem, difference, percent_with_interval
 
-DEMO = get_recipe("demo")
 CURVES = {"accuracy": "training accuracy", "reward": "reward", "entropy": "entropy"}
 GAINS = [("rl", "sft"), ("greedy rl", "greedy sft"), ("control", "sft")]
 
@@ -31,8 +29,7 @@ def demo(folder: Path, seed: int) -> Path:
 def repeat_rl(start: Path, seed: int, *flags: object, out: Path) -> Path:
     """Run the demo's RL from an SFT model, with more flags. Return the held-out episodes' file."""
     flags = ("--model", start, "--trajectories", "None", "--eval-problems", "None", *flags)
-    # The demo's data, budgets and learning rate, although the model is named.
-    flags += ("--size", "demo", "--lr", DEMO.lr)
+    flags += ("--size", "demo")  # the demo's data and budgets, although the model is named
     model = run_once("train.py", *flags, "--seed", seed, out=out, writes_last="model")
     return evaluate(model, "--seed", seed, out=out / "eval")
 

@@ -19,11 +19,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from demo_seeds import DEMO, demo, print_recoveries, repeat_rl
+from demo_seeds import demo, print_recoveries, repeat_rl
 from launch import ROOT, evaluate, print_table, read_rows, run_once
 
 from nanotir.chat import call_message
 from nanotir.files import write_json_lines
+from nanotir.recipes import get_recipe
 from nanotir.reporting.compare import (
     Scores,
     accuracy_by_problem,
@@ -33,6 +34,7 @@ from nanotir.reporting.compare import (
 )
 from nanotir.rl.evaluation import pass_at_k
 
+DEMO = get_recipe("demo")
 FILTER_K = 4  # as many samples as a group of the demo has
 PASS_K = 8
 

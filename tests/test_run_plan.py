@@ -60,11 +60,11 @@ def test_rl_alone_gets_the_models_rate_and_keeps_it(run, problems, tmp_path, cap
     printed = capsys.readouterr().out
     assert "SFT is skipped" in printed and not (tmp_path / "out/sft").exists()
     assert "RL sees 16 of the 32 (50%) problems" in printed and "pass --steps 2." in printed
-    assert "--lr 2e-06" in printed
+    assert "--lr 1e-06" in printed
 
     save_tiny_model(tmp_path / "small", initializer_range=0.5)  # a resume does not measure again
     run("train.py", "--model", model, "--problems", problems, *SHORT, "--steps", 2)
-    assert json.loads((tmp_path / "out/config.json").read_text())["lr"] == 2e-6
+    assert json.loads((tmp_path / "out/config.json").read_text())["lr"] == 1e-6
 
 
 def test_trajectories_alone_give_sft_alone(run, tiny_model, trajectories, tmp_path, capsys):
@@ -81,7 +81,7 @@ def test_trajectories_alone_give_sft_alone(run, tiny_model, trajectories, tmp_pa
 def test_a_dry_run_without_the_weights_prints_the_rule(run, tiny_model, problems, tmp_path, capsys):
     shutil.copytree(tiny_model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     run("train.py", "--model", "bare", "--problems", problems, "--dry-run")
-    assert "--lr (0.00011 times the RMS of the model's weights)" in capsys.readouterr().out
+    assert "--lr (5.3e-05 times the RMS of the model's weights)" in capsys.readouterr().out
 
 
 def test_a_run_with_no_data_for_any_stage_is_refused(run, tiny_model, problems):

@@ -342,12 +342,12 @@ def test_the_demo_can_be_tuned_on_its_dev_set(monkeypatch):
 @pytest.mark.parametrize(
     "line, rms, sft_lr, lr",
     [
-        ("--model M", 0.187, 1e-4, 2e-5),  # as in SmolLM2-135M
-        ("--model M", 0.02, 1e-5, 2e-6),  # as in Granite
-        ("--model M --lora-rank 16", 0.02, 2e-4, 4e-5),
-        ("--model M --size gpu", 0.187, 2e-3, 4e-4),
-        ("--model M --recipe grpo-tcr --size demo", 0.02, 1e-5, 2e-6),
-        ("--model M --sft-lr 1e-4", 0.02, 1e-4, 2e-6),
+        ("--model M", 0.187, 1e-4, 1e-5),  # as in SmolLM2-135M
+        ("--model M", 0.02, 1e-5, 1e-6),  # as in Granite
+        ("--model M --lora-rank 16", 0.02, 2e-4, 2e-5),
+        ("--model M --size gpu", 0.187, 2e-3, 2e-4),
+        ("--model M --recipe grpo-tcr --size demo", 0.02, 1e-5, 1e-6),
+        ("--model M --sft-lr 1e-4", 0.02, 1e-4, 1e-6),
         ("--model M --recipe grpo-tcr", 0.187, 5e-5, 1e-6),
         ("--size gpu", 0.187, 2e-4, 3e-5),
         ("", 0.02, 1e-4, 1e-5),
@@ -356,6 +356,13 @@ def test_the_demo_can_be_tuned_on_its_dev_set(monkeypatch):
 def test_learning_rates_follow_a_model_that_they_were_not_tuned_for(line, rms, sft_lr, lr):
     cfg = resolve_again(parse_config(line.split()), weight_rms=rms)
     assert (cfg.sft_lr, cfg.lr) == (sft_lr, lr)
+
+
+@pytest.mark.parametrize("lora", [[], ["--lora-rank", "16"]])
+def test_a_copy_of_the_demos_model_gets_the_demos_learning_rates(lora):
+    demo = parse_config(lora)
+    copy = resolve_again(parse_config(["--model", "runs/demo/sft", *lora]), weight_rms=0.187)
+    assert (copy.sft_lr, copy.lr) == (demo.sft_lr, demo.lr)
 
 
 def test_the_users_tools_may_return_more_than_a_program_prints():

@@ -28,8 +28,8 @@ _ASKS_FOR_PROGRAM = "For a programming task, end with the whole program in a pyt
 # Adam moves each weight by about the learning rate, whatever the size of the weight. So a learning
 # rate that suits one model can ruin another, whose weights are a tenth as large. These are the
 # rates that were tuned for SmolLM2-135M, divided by its weights' root mean square (RMS) of 0.19.
-# The demo itself takes half of this RL rate; see docs/results.md.
-_LR_PER_RMS = {"sft_lr": 5.3e-4, "lr": 1.1e-4, "critic_lr": 2.6e-4}
+# At twice this RL rate, the demo can collapse; see docs/results.md.
+_LR_PER_RMS = {"sft_lr": 5.3e-4, "lr": 5.3e-5, "critic_lr": 2.6e-4}
 _LORA_LR_FACTOR = 20  # a new adapter needs about this many times the rate of full fine-tuning
 
 

@@ -47,7 +47,7 @@ def _merge(
     settings |= of_model
 
     # 5. What the user's files need, such as a prompt that asks for a program, or learning rates
-    # that suit the model's weights. Those are rounded to one digit, as in 2e-05.
+    # that suit the model's weights. Those are rounded to one digit, as in 1e-05.
     settings |= needed_by_files(settings, given, problems)
     if weight_rms:
         for name, factor in lr_factors.items():
