@@ -38,7 +38,7 @@ from nanotir.reward import is_correct
 from nanotir.sandbox import Sandbox
 
 GRANITE = "ibm-granite/granite-4.0-350m"
-GRANITE_RL_LR = 2e-6  # twice its default, since RL has few steps. Other models keep their defaults.
+GRANITE_RL_LR = 2e-6  # twice its default; other models, and LoRA, keep their defaults
 
 # All other settings are the defaults.
 EPISODE = ["--max-response-tokens", 320, "--max-calls", 2, "--tool-timeout", 2]
@@ -87,7 +87,8 @@ def reinforce(start: Path, problems: Path, args: argparse.Namespace, flags: list
 
     rl = ["--trajectories", "None", "--problems", kept, "--eval-problems", "None", *SAVES]
     rl += ["--steps", args.steps, "--tool-bonus", 0]  # this model calls the tool already
-    if args.model == GRANITE:
+    has_lora = any(str(flag).startswith("--lora-rank") for flag in flags)
+    if args.model == GRANITE and not has_lora:
         rl += ["--lr", GRANITE_RL_LR]
     return run_once("train.py", *rl, *flags, out=args.out / "rl", writes_last="model")
 

@@ -55,7 +55,7 @@ def test_a_papers_recipe_is_watched_for_a_few_percent(name):
 
 
 def test_rl_alone_gets_the_models_rate_and_keeps_it(run, problems, tmp_path, capsys):
-    model = save_tiny_model(tmp_path / "small", initializer_range=0.018)
+    model = save_tiny_model(tmp_path / "small", initializer_range=0.02)
     run("train.py", "--model", model, "--problems", problems, *SHORT)
     printed = capsys.readouterr().out
     assert "SFT is skipped" in printed and not (tmp_path / "out/sft").exists()
