@@ -61,10 +61,9 @@ def metrics(run):
     return [{key: line[key] for key in line if not key.endswith("_seconds")} for line in lines]
 
 
-def steps_logged(run):
-    return (
-        (run / "metrics.jsonl").read_text().count("\n") if (run / "metrics.jsonl").exists() else 0
-    )
+def steps_logged(run, stage="rl"):
+    log = run / STEP_LOGS[stage]
+    return log.read_text().count("\n") if log.exists() else 0
 
 
 def assert_same_run(run, other):
@@ -114,8 +113,9 @@ def test_five_kills_change_nothing(flags, unbroken, tmp_path):
 def test_ctrl_c_and_sigterm_save_and_lose_no_step(flags, unbroken, tmp_path):
     run, flags = tmp_path / "run", [*flags, "--save-every", 99]
     job = Job("train.py", *flags, cwd=tmp_path)
-    job.wait_until(lambda: "sft:" in job.output())
+    job.freeze_when(lambda: steps_logged(run, "sft") >= 1)  # before that, there is nothing to save
     os.kill(job.ranks[0].pid, signal.SIGINT)
+    os.kill(job.ranks[0].pid, signal.SIGCONT)
     command = shlex.split(job.finish(status=130).split("Stopped. To resume:")[1])
     assert command[:2] == ["accelerate", "launch"] and command[5:] == list(map(str, flags))
 
