@@ -1,4 +1,4 @@
-"""Opens what earlier releases stored. No other file knows the old formats.
+"""Opens what earlier releases stored.
 
     version 1   a checkpoint's notes are in progress.json, and a saved model has no nanotir.json
     version 2   the notes are in notes.npz
@@ -7,10 +7,14 @@ In both, data is known by a hash of its rows as they were read, and not of the r
 that carries over has only the index of its problem; and float16's loss scale has other names.
 
 The first folders of version 3, like all older ones, do not record which settings the user gave.
+
+Two other files know of old formats. run/held_out.py gives a resumed run the problems that it began
+with, and chat/template.py unwraps the chat template of an old model.
 """
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +24,7 @@ from nanotir.data import Problem, draw_problems
 from nanotir.errors import InputError
 from nanotir.files import Digest, read_json_object
 from nanotir.readers.overlap import squeezed
+from nanotir.readers.questions import without_instruction
 from nanotir.recipes import Config
 from nanotir.settings.fields import Settings, as_saved, defaults, tagged
 
@@ -80,6 +85,11 @@ def _old_fields(row: Any) -> dict[str, Any]:
     """Return a problem or a trajectory with only the fields that versions 1 and 2 hashed."""
     names = _PROBLEM_FIELDS if isinstance(row, Problem) else _TRAJECTORY_FIELDS
     return {name: getattr(row, name) for name in names}
+
+
+def problem_as_read_before(problem: Problem) -> Problem:
+    """Return a problem as an old run read it, without its system message and its instruction."""
+    return replace(problem, question=without_instruction(problem.question, problem.row), system="")
 
 
 def check_digest(what: str, saved: str | None, today: str, cfg: Config) -> None:

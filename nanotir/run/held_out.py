@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Set
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import compress
 from pathlib import Path
 
+from nanotir import migration
 from nanotir.chat import Chat
 from nanotir.console import report_selection
 from nanotir.data import Problem, Trajectory, choose_problems
@@ -28,7 +29,6 @@ from nanotir.readers.overlap import (
     without_twins,
     wording_key,
 )
-from nanotir.readers.questions import without_instruction
 from nanotir.recipes import Config
 from nanotir.run.folder import RunFolder
 
@@ -145,7 +145,7 @@ def split_problems(
     source = str(cfg.problems)
     is_old = _began_without_twins(folder)
     if is_old:
-        problems = [_as_read_before(problem) for problem in problems]
+        problems = [migration.problem_as_read_before(problem) for problem in problems]
 
     keys = question_keys(held_out)
     distinct, dropped = choose_problems(problems, keys, is_too_long)
@@ -220,11 +220,6 @@ def _began_without_twins(folder: RunFolder) -> bool:
         return True
     folder.digests["pool"] = "without twins"  # this goes into config.json
     return False
-
-
-def _as_read_before(problem: Problem) -> Problem:
-    """Return a problem as such a run read it, without its system message and its instruction."""
-    return replace(problem, question=without_instruction(problem.question, problem.row), system="")
 
 
 def _without_questions(problems: list[Problem], keys: set[str]) -> list[Problem]:
