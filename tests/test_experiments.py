@@ -215,8 +215,7 @@ def test_only_granites_full_fine_tuning_gets_the_recipes_learning_rate(
     monkeypatch.setattr(gsm_hard, "run_once", lambda *command, **_: command)
     model = gsm_hard.GRANITE if is_granite else "other"
     args = SimpleNamespace(model=model, out=tmp_path, collect=0, candidates=1, steps=1)
-    problems = write_jsonl(tmp_path / "problems.jsonl", [{"question": "Q?", "answer": 1}])
-    command = gsm_hard.reinforce(tmp_path / "sft", problems, args, flags)
+    command = gsm_hard.reinforce(tmp_path / "sft", ROOT / "samples/dev.jsonl", args, flags)
     assert [value for flag, value in pairwise(command) if flag == "--lr"] == rates
 
 
