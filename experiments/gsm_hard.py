@@ -37,10 +37,7 @@ from nanotir.reporting.compare import (
 from nanotir.reward import is_correct
 from nanotir.sandbox import Sandbox
 
-GRANITE = "ibm-granite/granite-4.0-350m"
-GRANITE_RL_LR = 2e-6  # twice its default; other models, and LoRA, keep their defaults
-
-# All other settings are the defaults.
+# All other settings are the defaults. The learning rates follow the model.
 EPISODE = ["--max-response-tokens", 320, "--max-calls", 2, "--tool-timeout", 2]
 EXAMPLES = ["--examples", ROOT / "samples/gsm_examples.jsonl", "--max-prompt-tokens", 1024]
 PROSE = ["--no-tool", "--max-response-tokens", 512]
@@ -87,9 +84,6 @@ def reinforce(start: Path, problems: Path, args: argparse.Namespace, flags: list
 
     rl = ["--trajectories", "None", "--problems", kept, "--eval-problems", "None", *SAVES]
     rl += ["--steps", args.steps, "--tool-bonus", 0]  # this model calls the tool already
-    has_lora = any(str(flag).startswith("--lora-rank") for flag in flags)
-    if args.model == GRANITE and not has_lora:
-        rl += ["--lr", GRANITE_RL_LR]
     return run_once("train.py", *rl, *flags, out=args.out / "rl", writes_last="model")
 
 
@@ -152,7 +146,7 @@ def main() -> None:
     parser.add_argument("--test-rows", type=int, default=500, help="how many of each to score")
     parser.add_argument("--out", type=Path, default=Path("runs/gsm-hard"))
     parser.add_argument("--dev", action="store_true", help="score on OUT/dev.jsonl, not on --test")
-    parser.add_argument("--model", default=GRANITE)
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--dev-problems", type=int, default=160, help="problems for tuning")
     parser.add_argument("--collect", type=int, default=600, help="problems for SFT")
     parser.add_argument("--candidates", type=int, default=400, help="problems for the filter")

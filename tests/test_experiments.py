@@ -5,7 +5,6 @@ import random
 import re
 import subprocess
 import sys
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -201,22 +200,6 @@ def solved(question, code, answer):
     messages += [{"role": "tool", "content": str(answer)}]
     messages += [{"role": "assistant", "content": f"\\boxed{{{answer}}}"}]
     return {"messages": messages, "answer": str(answer)}
-
-
-@pytest.mark.parametrize(
-    "is_granite, flags, rates",
-    [(True, [], [2e-6]), (True, ["--lora-rank=16"], []), (False, [], [])],
-)
-def test_only_granites_full_fine_tuning_gets_the_recipes_learning_rate(
-    experiment, monkeypatch, tmp_path, is_granite, flags, rates
-):
-    import gsm_hard
-
-    monkeypatch.setattr(gsm_hard, "run_once", lambda *command, **_: command)
-    model = gsm_hard.GRANITE if is_granite else "other"
-    args = SimpleNamespace(model=model, out=tmp_path, collect=0, candidates=1, steps=1)
-    command = gsm_hard.reinforce(tmp_path / "sft", ROOT / "samples/dev.jsonl", args, flags)
-    assert [value for flag, value in pairwise(command) if flag == "--lr"] == rates
 
 
 def test_the_public_recipe_keeps_its_sets_apart_and_resumes(gsm_hard, tmp_path):
